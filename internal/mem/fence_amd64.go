@@ -1,0 +1,4 @@
+package mem
+
+// Stores are already ordered on this processor.
+func storeFence() {}
