@@ -2,7 +2,10 @@
 
 package sig
 
-import "hash/crc32"
+import (
+	"hash/crc32"
+	"sync"
+)
 
 // folding is empty where there is no assembly.
 type folding struct{}
@@ -13,15 +16,29 @@ func paths() []path { return []path{pathPortable} }
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
+// minStandard is the shortest input that is worth handing to hash/crc32, which
+// has processor instructions for two of the polynomials.
+const minStandard = 128
+
+// Whatever is passed to hash/crc32 escapes. Giving it a copy lets callers keep
+// their buffers on the stack, as they can with the assembly.
+var scratch = sync.Pool{New: func() any { return new([4096]byte) }}
+
 func (c *crc) update(reg uint64, p []byte) uint64 {
-	// The standard library has processor instructions for these two.
-	switch c {
-	case ieee:
-		return uint64(^crc32.Update(^uint32(reg), crc32.IEEETable, p))
-	case crc32c:
-		return uint64(^crc32.Update(^uint32(reg), castagnoli, p))
+	if len(p) < minStandard || (c != ieee && c != crc32c) {
+		return c.updatePortable(reg, p)
 	}
-	return c.updatePortable(reg, p)
+	table := crc32.IEEETable
+	if c == crc32c {
+		table = castagnoli
+	}
+	buf, sum := scratch.Get().(*[4096]byte), ^uint32(reg)
+	for len(p) > 0 {
+		n := copy(buf[:], p)
+		sum, p = crc32.Update(sum, table, buf[:n]), p[n:]
+	}
+	scratch.Put(buf)
+	return uint64(^sum)
 }
 
 func (c *crc) copy(dst, src []byte, reg uint64) uint64 { return c.update(reg, copyAll(dst, src)) }

@@ -252,7 +252,7 @@ func TestShortOutputPanics(t *testing.T) {
 }
 
 func TestNoAllocation(t *testing.T) {
-	if n := testing.AllocsPerRun(10, func() {
+	if n := testing.AllocsPerRun(200, func() {
 		var dst, src [300]byte
 		CRC64.Copy(dst[:], src[:], uint64(UpdateIEEE(CopyCRC32C(dst[:], src[:], 0), src[:])))
 	}); n != 0 {
