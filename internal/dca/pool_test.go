@@ -244,6 +244,27 @@ func TestClose(t *testing.T) {
 	}
 }
 
+// TestCloseDuringAttach relies on the race detector to see a page that is
+// released while an attach is still clearing it.
+func TestCloseDuringAttach(t *testing.T) {
+	for range 50 {
+		p := New(Config{Min: -1, Max: -1}, func(n int) ([]byte, error) { return make([]byte, n), nil },
+			func(b []byte) { b[len(b)-1] = 1 })
+		var b Buffer
+		mustAttach(t, p, &b, 64)
+		var wg sync.WaitGroup
+		wg.Go(p.Close)
+		var err error
+		for err == nil {
+			p.Detach(&b)
+			err = p.Attach(&b, 0, 0, 64)
+		}
+		if wg.Wait(); !errors.Is(err, ErrClosed) || b.Attached() {
+			t.Fatalf("error %v, attached %t", err, b.Attached())
+		}
+	}
+}
+
 func TestNoPageHasTwoOwners(t *testing.T) {
 	p, h := newPool(Config{Unit: 2 * PageSize, Min: 2 * PageSize, Max: 12 * PageSize})
 	var wg sync.WaitGroup
