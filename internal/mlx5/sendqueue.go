@@ -53,6 +53,8 @@ type SendQueue struct {
 	QPN    uint32
 	MaxSGE int
 	Mode   SignalMode
+	// MaxEntries limits the translation entries of a UMR. Zero allows all that fit.
+	MaxEntries int
 
 	// PI counts the blocks ever posted.
 	PI uint16
