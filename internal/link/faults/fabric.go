@@ -59,7 +59,7 @@ func Wrap(inner link.Fabric, cfg Config, options ...Option) *Fabric {
 func (f *Fabric) store(cfg Config) {
 	s := &state{Config: cfg, downAt: Never}
 	if cfg.DownAfter > 0 {
-		s.downAt = after(f.now(), cfg.DownAfter)
+		s.downAt = After(f.now(), cfg.DownAfter)
 	}
 	f.state.Store(s)
 }
@@ -163,7 +163,7 @@ func (f *Fabric) Sleep(d time.Duration, forPackets bool) {
 		d = max(due-now, 0)
 	}
 	if f.sleepUntil = Never; d >= 0 {
-		f.sleepUntil = after(now, d)
+		f.sleepUntil = After(now, d)
 	}
 	f.mu.Unlock()
 

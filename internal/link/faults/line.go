@@ -23,8 +23,8 @@ const (
 	unprotected = 4
 )
 
-// after returns now+d, or the last time before Never.
-func after(now, d time.Duration) time.Duration { return now + min(max(d, 0), Never-1-now) }
+// After returns now+d, or the last time before Never.
+func After(now, d time.Duration) time.Duration { return now + min(max(d, 0), Never-1-now) }
 
 // A Packet is a packet on a Line.
 type Packet struct {
@@ -52,6 +52,7 @@ func NewPacket(n int, datagram bool) *Packet {
 func (p *Packet) Clone() *Packet {
 	q := NewPacket(len(p.Data), p.Datagram)
 	copy(q.Data, p.Data)
+	q.Corrupt, q.Bit = p.Corrupt, p.Bit
 	return q
 }
 
@@ -83,12 +84,12 @@ func (l *Line) Set(now time.Duration, cfg Config) {
 		l.rng = rand.New(rand.NewPCG(cfg.Seed, l.stream))
 	}
 	l.cfg = cfg
-	due := after(now, cfg.Delay)
+	due := After(now, cfg.Delay)
 	for _, p := range l.queue[l.head:] {
 		p.Due = min(p.Due, due)
 	}
 	for _, p := range l.late {
-		p.Due = min(p.Due, after(due, patience))
+		p.Due = min(p.Due, After(due, patience))
 	}
 }
 
@@ -115,11 +116,11 @@ func (l *Line) hold(now time.Duration, p *Packet) {
 			p.Bit += 8
 		}
 	}
-	due := after(now, l.cfg.Delay)
+	due := After(now, l.cfg.Delay)
 	l.release(func(q *Packet) bool { return q.Due <= due }, due)
 	if l.happens(l.cfg.Reorder) {
 		// Counting a packet that is itself late keeps the list short.
-		p.Due, p.overtakers = after(due, patience), 2+l.rng.IntN(maxOvertakers)
+		p.Due, p.overtakers = After(due, patience), 2+l.rng.IntN(maxOvertakers)
 		l.late = append(l.late, p)
 	} else {
 		p.Due = due
@@ -181,3 +182,6 @@ func (l *Line) Pop() *Packet {
 	l.held -= len(p.Data)
 	return p
 }
+
+// Len returns the number of packets on the line.
+func (l *Line) Len() int { return len(l.queue) - l.head + len(l.late) }

@@ -99,10 +99,10 @@ func (p *path) End() {
 	p.inner.End()
 	due, lost, room := p.line.Due(), p.lost, p.refused && !p.full
 	if p.full {
-		due = after(p.now, retry)
+		due = After(p.now, retry)
 	}
 	if lost > 0 {
-		due = min(due, after(p.now, retry))
+		due = min(due, After(p.now, retry))
 	}
 	p.lost, p.refused = 0, p.refused && p.full
 	p.mu.Unlock()
