@@ -27,7 +27,7 @@ func Copy(dst, src []byte) int {
 func CopyInOrder(dst, src []byte) {
 	if n := len(src) - 8; n > 0 && Addr(dst)-Addr(src) >= uint64(len(src)) {
 		Copy(dst[:n], src[:n])
-		storeFence()
+		StoreFence()
 		dst, src = dst[n:], src[n:]
 	}
 	Copy(dst, src)

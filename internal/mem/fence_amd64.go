@@ -1,4 +1,4 @@
 package mem
 
-// Stores are already ordered on this processor.
-func storeFence() {}
+// StoreFence orders earlier stores before later ones, as this processor does anyway.
+func StoreFence() {}

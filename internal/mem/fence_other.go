@@ -6,4 +6,5 @@ import "sync/atomic"
 
 var fence atomic.Uint32
 
-func storeFence() { fence.Add(1) }
+// StoreFence orders earlier stores before later ones.
+func StoreFence() { fence.Add(1) }

@@ -20,6 +20,7 @@ const (
 	SignalFlags SignalMode = iota // those that ask
 	SignalAll                     // all but those that ask for errors only
 	SignalLast                    // the last one before each doorbell
+	SignalVerbs                   // those that ask, and every one that fails or is flushed
 )
 
 // signalling gives the CQE bits for each mode and each wish of the caller.
@@ -27,6 +28,7 @@ var signalling = [...][4]Flags{
 	SignalFlags: {CQEOnFirstError, CQEOnFirstError, CQEAlways, CQEAndEvent},
 	SignalAll:   {CQEAlways, CQEOnFirstError, CQEAlways, CQEAndEvent},
 	SignalLast:  {CQEOnFirstError, CQEOnFirstError, CQEOnFirstError, CQEAndEvent},
+	SignalVerbs: {CQEOnError, CQEOnFirstError, CQEAlways, CQEAndEvent},
 }
 
 // A Slot is the record of the WQE that starts at one block.

@@ -1,0 +1,164 @@
+package soft
+
+import (
+	"encoding/binary"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/mlx5"
+)
+
+// A recvQueue is a ring of receive WQEs, a QP's own or a shared one.
+type recvQueue struct {
+	memory    queueMemory
+	ring, ids mlx5.Ring
+	stride    uint32
+	taken     uint32 // WQEs that messages have claimed
+	holds     driver.Holds
+	use       usage
+}
+
+// A receive is a claimed receive WQE.
+type receive struct {
+	id   uint64
+	seq  uint32
+	list []byte
+}
+
+// post writes receives from number seq on, as far as there is room.
+func (r *recvQueue) post(receives []driver.Receive, seq uint32, room, depth, sges int) (int, error) {
+	for i := range receives {
+		w := &receives[i]
+		if _, err := driver.CheckReceive(sges, w); err != nil {
+			return i, err
+		}
+		if i >= room {
+			return i, queueFull("RecvDepth", depth)
+		}
+		if !r.holds.AddSpans(&w.Local, w.More, seq) {
+			return i, errRegionClosed
+		}
+		if rest := putSpans(r.ring.From(seq * r.stride)[:r.stride], &w.Local, w.More); len(rest) > 0 {
+			mlx5.SGE{Key: mlx5.EndOfList}.Put(rest)
+		}
+		binary.NativeEndian.PutUint64(r.ids.From(seq*8), w.ID)
+		seq++
+	}
+	return len(receives), nil
+}
+
+// take claims the oldest WQE. Its list points into the ring.
+func (r *recvQueue) take(w *receive) {
+	w.seq, w.id = r.taken, binary.NativeEndian.Uint64(r.ids.From(r.taken*8))
+	w.list = mlx5.ReceiveList(r.ring.From(r.taken * r.stride)[:r.stride])
+	r.taken++
+}
+
+// PostRecv implements driver.QP.
+func (q *QP) PostRecv(receives []driver.Receive) (n int, err error) {
+	if len(receives) == 0 {
+		return 0, nil
+	}
+	q.mu.Lock()
+	if q.receives == nil || q.attrs.State == driver.StateReset {
+		if err := q.prepareReceives(); err != nil {
+			q.mu.Unlock()
+			return 0, err
+		}
+	}
+	rq, r := q.receives, q.responder
+	room := q.caps.RecvDepth - int(q.recvPosted-q.recvPolled.Load())
+	n, err = rq.post(receives, q.recvPosted, room, q.caps.RecvDepth, q.caps.RecvSGEs)
+	q.recvPosted += uint32(n)
+	if err != nil && rq.taken == q.recvPosted && (r == nil || !r.holding) {
+		rq.holds.Clear()
+	}
+	if q.pooled {
+		rq.use.seen = true
+		q.watch()
+	}
+	if q.attrs.State == driver.StateError {
+		q.flushReceives()
+		q.settle()
+	} else if r != nil && r.starved && n > 0 && q.kin {
+		r.starved = false
+		r.owe(owesResume)
+		q.settle()
+	}
+	q.mu.Unlock()
+	return n, err
+}
+
+func (q *QP) prepareReceives() error {
+	switch {
+	case q.srq != nil && !q.closed:
+		return driver.Invalid("the QP takes its receives from an SRQ")
+	case q.attrs.State == driver.StateReset:
+		return q.wrongState("receive")
+	case q.caps.RecvDepth == 0:
+		return queueFull("RecvDepth", 0)
+	}
+	return q.attachReceives()
+}
+
+// claim makes sure that the responder holds a receive, if any is posted.
+func (q *QP) claim(r *responder) bool {
+	switch rq := q.receives; {
+	case r.holding:
+	case q.srq != nil:
+		r.holding = q.srq.take(r)
+	case rq != nil && rq.taken != q.recvPosted:
+		rq.take(&r.receive)
+		r.holding = true
+	}
+	return r.holding
+}
+
+// received finishes the receive that the responder holds, and returns its
+// completion for the caller to fill in. showReceived puts it on the CQ.
+func (q *QP) received(r *responder, op mlx5.CQEOpcode, length uint32) *mlx5.Completion {
+	w, kind := &r.receive, driver.KindReceive
+	if op == mlx5.CQERecvWriteImm {
+		kind = driver.KindReceiveWriteImm
+	}
+	r.holding = false
+	if q.srq != nil {
+		q.srq.finish(w.seq)
+	} else if rq := q.receives; rq.taken == q.recvPosted {
+		rq.holds.Clear()
+		rq.use.seen = true
+	} else {
+		rq.holds.Retire(rq.taken)
+	}
+	r.done = append(r.done, mlx5.Completion{})
+	c := &r.done[len(r.done)-1]
+	c.Opcode, c.Len, c.Counter = op, length, uint16(w.seq)
+	c.QPN, c.UserIndex, c.SourceQPN = q.num, q.life.Load(), q.attrs.DestQPN
+	c.Private[0], c.Private[1] = w.id, uint64(newReceipt(kind, 0, w.seq+1))
+	return c
+}
+
+func (q *QP) failReceive(r *responder, syndrome mlx5.Syndrome) {
+	q.received(r, mlx5.CQERecvError, 0).Syndrome = syndrome
+}
+
+func (q *QP) showReceived() {
+	if r := q.responder; r != nil && len(r.done) > 0 {
+		if !q.recvCQ.push(r.done...) {
+			q.overran = true
+		}
+		r.done = r.done[:0]
+	}
+}
+
+func (q *QP) flushReceives() {
+	if q.responder == nil && q.receives == nil {
+		return
+	}
+	r := q.needResponder()
+	r.message = 0
+	// What is left on a shared queue belongs to the other QPs.
+	for r.holding || q.srq == nil && q.claim(r) {
+		q.failReceive(r, mlx5.Flushed)
+		q.showReceived()
+	}
+}

@@ -1,0 +1,420 @@
+package soft
+
+import (
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/mlx5"
+	"github.com/verbena-rdma/verbena/internal/roce"
+	"github.com/verbena-rdma/verbena/internal/soft/keys"
+)
+
+// A sender is a send queue and the requester that executes it.
+//
+// Its WQEs, by block counter: those from tail to fresh have begun and have their
+// PSNs, cur is the one to send from next, and the rest, up to sq.PI, wait.
+// Its packets: those from una to high have been sent and not acknowledged, and
+// next is the one to send next. A resend moves cur and next back.
+type sender struct {
+	sq      mlx5.SendQueue
+	tail    uint16
+	retired uint32 // requests completed
+	holds   driver.Holds
+	use     usage
+	requester
+
+	memory  queueMemory
+	word    [8]byte // an atomic's result on its way to memory
+	scratch [mlx5.MaxWQE]byte
+}
+
+type requester struct {
+	cur, fresh      uint16
+	una, next, high roce.PSN
+	reads           uint8 // reads and atomics begun and not completed
+
+	// unasked counts the packets since the last one that asked for an acknowledgement.
+	unasked   uint32
+	mustAsk   bool
+	afterSend bool // the newest WQE begun is a send
+
+	recovery
+	window window
+	carry  keys.Carry
+	grants grants
+	// spoiled is why the result of an atomic that ran directly could not be stored.
+	spoiled  *keys.Fault
+	datagram datagramRoute
+}
+
+// restart forgets everything in flight. The queue must be empty.
+func (s *sender) restart(q *QP) {
+	s.holds.Clear()
+	s.requester = requester{cur: s.tail, fresh: s.tail, una: q.sendPSN, next: q.sendPSN, high: q.sendPSN}
+	if q.typ == driver.RC && q.link != nil && q.link.Lossy {
+		s.window.open(q.mtu)
+	}
+}
+
+// since returns how far p is ahead of an earlier q. Unlike PSN.Sub it reaches
+// past half the circle, which one read can span.
+func since(p, q roce.PSN) uint32 { return uint32(p.Sub(q)) & 0xffffff }
+
+// previous returns the PSN before p.
+func previous(p roce.PSN) roce.PSN { return p.Add(0xffffff) }
+
+func (s *sender) control(counter uint16) mlx5.WQE {
+	return s.sq.Ring.From(uint32(counter) * mlx5.BlockSize)
+}
+
+func after(counter uint16, w mlx5.WQE) uint16 {
+	return counter + uint16(mlx5.Blocks(max(1, w.Octowords())))
+}
+
+func answersWithData(op mlx5.Opcode) bool { return op == mlx5.OpRead || op.IsAtomic() }
+
+func packetsIn(length uint64, mtu uint32) uint32 {
+	if length <= uint64(mtu) {
+		return 1
+	}
+	return (uint32(length) + mtu - 1) / mtu
+}
+
+// request executes WQEs until one has to wait.
+func (q *QP) request(out *burst) {
+	s := q.sender
+	if s.creditDue {
+		q.sendCredit(out)
+	}
+	var t mlx5.Transfer
+	// A failure may take a pooled QP's sender away.
+	for q.sender != nil && s.cur != s.sq.Submitted() && !s.notReady {
+		w := s.sq.Ring.WQE(s.cur, &s.scratch)
+		valid := w.Transfer(&t, q.typ == driver.UD)
+		if s.cur == s.fresh {
+			switch q.begin(out, w, &t, valid) {
+			case waiting:
+				return
+			case handled:
+				continue
+			}
+		}
+		var more bool
+		if answersWithData(w.Opcode()) {
+			more = q.sendReadRequest(out, w, &t)
+		} else {
+			more = q.sendMessage(out, w, &t)
+		}
+		if !more {
+			return
+		}
+	}
+}
+
+// An outcome is what became of the attempt to begin a WQE.
+type outcome uint8
+
+const (
+	begun   outcome = iota // it has its PSNs
+	handled                // it completed, or something else must be sent first
+	waiting
+)
+
+// begin takes up the oldest waiting WQE.
+func (q *QP) begin(out *burst, w mlx5.WQE, t *mlx5.Transfer, valid bool) outcome {
+	s, op := q.sender, w.Opcode()
+	if q.attrs.State != driver.StateRTS {
+		return waiting
+	}
+	if n := q.dev.errorAfter.Load(); n > 0 && int64(q.sinceFault) >= n {
+		return q.failInTurn(out, mlx5.LocalQPOperation, injected)
+	}
+	if !valid || t.Len > uint64(limits.MessageSize) {
+		return q.executeLocal(out, w, valid)
+	}
+	if q.typ == driver.UD {
+		return q.sendDatagram(out, w, t)
+	}
+	switch fence := w.Flags().Fence(); {
+	case fence == mlx5.FenceStrong && s.tail != s.cur:
+		return q.awaitEarlier()
+	case fence == mlx5.FenceReads && s.reads > 0:
+		return waiting
+	}
+	reading := answersWithData(op)
+	if reading || !t.Inline && len(t.Data) > mlx5.Octoword {
+		right := keys.LocalRead
+		if reading {
+			right = keys.LocalWrite
+		}
+		if f := q.checkList(t.Data, right, q.user); f != nil {
+			return q.failInTurn(out, mlx5.LocalProtection, f.Reason)
+		}
+	}
+	if !op.IsSend() && q.mayGoDirect(op, t) {
+		if s.tail == s.cur {
+			if out.end(); q.goDirect(op, t) {
+				q.sinceFault++
+				q.complete(0, uint32(t.Len))
+				return handled
+			}
+			if s.spoiled != nil {
+				return q.failInTurn(out, mlx5.LocalProtection, s.spoiled.Reason)
+			}
+		} else if !s.afterSend || t.Len >= worthWaiting {
+			return q.awaitEarlier()
+		}
+	}
+
+	packets := packetsIn(t.Len, q.mtu)
+	if reading {
+		if s.reads >= max(q.attrs.ReadDepth, 1) {
+			return waiting
+		}
+		if s.tail != s.cur && since(s.next, s.una)+packets > s.window.limit() {
+			return q.awaitEarlier()
+		}
+		s.reads++
+	} else if since(q.sendPSN, s.una)+packets > maxInFlight && s.tail != s.cur {
+		return q.awaitEarlier()
+	}
+	if s.tail == s.cur {
+		s.progressed = true // the wait for an answer starts now
+	}
+	slot := s.sq.Slot(s.cur)
+	slot.PSN, slot.Packets = uint32(q.sendPSN), packets
+	q.sendPSN = q.sendPSN.Add(packets)
+	s.fresh, s.afterSend = after(s.cur, w), op.IsSend()
+	q.sinceFault++
+	q.watch()
+	return begun
+}
+
+const injected = "injected fault"
+
+// executeLocal runs a WQE that sends nothing. It waits for all before it, since
+// a resend must find keys as they were.
+func (q *QP) executeLocal(out *burst, w mlx5.WQE, oversize bool) outcome {
+	s := q.sender
+	switch op := w.Opcode(); {
+	case oversize:
+		return q.failInTurn(out, mlx5.LocalLength, "the message is longer than Limits.MessageSize")
+	case op != mlx5.OpUMR && op != mlx5.OpSetPSV && op != mlx5.OpNop:
+		return q.failInTurn(out, mlx5.LocalQPOperation, "malformed WQE")
+	case s.tail != s.cur:
+		return q.awaitEarlier()
+	case op != mlx5.OpNop:
+		out.end()
+		if f := q.dev.keys.Execute(w, q.user); f != nil {
+			return q.failInTurn(out, mlx5.WindowBind, f.Reason)
+		}
+	}
+	if s.sq.Slot(s.cur).Tag&tagMore == 0 {
+		q.sinceFault++
+	}
+	q.complete(0, 0)
+	return handled
+}
+
+// failInTurn fails the current WQE once all before it have completed.
+func (q *QP) failInTurn(out *burst, syndrome mlx5.Syndrome, reason string) outcome {
+	if s := q.sender; s.tail != s.cur {
+		return q.awaitEarlier()
+	}
+	out.end()
+	if reason == injected {
+		q.dev.event(driver.EventQPFatal, q.owner)
+	}
+	q.fail(syndrome, reason)
+	return waiting
+}
+
+// awaitEarlier waits for the WQEs before the current one. If their last packet
+// did not ask for an acknowledgement, it is sent again to ask.
+func (q *QP) awaitEarlier() outcome {
+	s := q.sender
+	if s.unasked == 0 || s.next == s.una {
+		return waiting
+	}
+	s.seek(previous(s.next))
+	s.mustAsk = true
+	return handled
+}
+
+// The opcodes of a message's packets, by WQE opcode: first, middle, last, only.
+var messageOpcodes = [...][4]roce.Opcode{
+	mlx5.OpSend:           {roce.SendFirst, roce.SendMiddle, roce.SendLast, roce.SendOnly},
+	mlx5.OpSendImm:        {roce.SendFirst, roce.SendMiddle, roce.SendLastImm, roce.SendOnlyImm},
+	mlx5.OpSendInvalidate: {roce.SendFirst, roce.SendMiddle, roce.SendLastInvalidate, roce.SendOnlyInvalidate},
+	mlx5.OpWrite:          {roce.WriteFirst, roce.WriteMiddle, roce.WriteLast, roce.WriteOnly},
+	mlx5.OpWriteImm:       {roce.WriteFirst, roce.WriteMiddle, roce.WriteLastImm, roce.WriteOnlyImm},
+	mlx5.OpRead:           {roce.ReadResponseFirst, roce.ReadResponseMiddle, roce.ReadResponseLast, roce.ReadResponseOnly},
+}
+
+func opcodeAt(op mlx5.Opcode, first, last bool) roce.Opcode {
+	switch opcodes := &messageOpcodes[op]; {
+	case first && last:
+		return opcodes[3]
+	case last:
+		return opcodes[2]
+	case first:
+		return opcodes[0]
+	default:
+		return opcodes[1]
+	}
+}
+
+// sendMessage sends the packets of a send or a write from s.next on, and reports
+// whether the executor can go on.
+func (q *QP) sendMessage(out *burst, w mlx5.WQE, t *mlx5.Transfer) bool {
+	s, op, flags := q.sender, w.Opcode(), w.Flags()
+	slot, reliable := s.sq.Slot(s.cur), q.typ == driver.RC
+	h := roce.Header{DestQP: q.attrs.DestQPN, Addr: t.RemoteAddr, RKey: t.RemoteKey, DMALen: uint32(t.Len), Imm: w.Imm()}
+	limit := s.window.limit()
+	for i := since(s.next, roce.PSN(slot.PSN)); i < slot.Packets; i++ {
+		inFlight := since(s.next, s.una)
+		if inFlight >= limit && !s.mustAsk {
+			return q.awaitEarlier() == handled
+		}
+		off, last := uint64(i)*uint64(q.mtu), i == slot.Packets-1
+		size := int(min(uint64(q.mtu), t.Len-off))
+		h.Opcode, h.PSN = opcodeAt(op, i == 0, last), s.next
+		h.Solicited = last && flags&mlx5.Solicited != 0 && op != mlx5.OpWrite
+		h.MigReq = i == 0 && op == mlx5.OpWrite && q.wantsGrant(t)
+		if reliable {
+			// Only a software adapter is known to acknowledge, late, without being asked.
+			h.AckReq = s.mustAsk || inFlight+1 >= limit || s.unasked+1 >= limit/2 ||
+				last && (flags.Signaled() || !q.kin || s.grants.newest != nil)
+		} else {
+			h.Opcode |= roce.UC
+		}
+		payload, ok := out.packet(&h, size)
+		if !ok {
+			if reliable || !q.abandons(out) {
+				return false
+			}
+			s.next = s.next.Add(slot.Packets - i)
+			s.una, s.high = s.next, s.next
+			break
+		}
+		repeat := s.next != s.high
+		if f := q.gather(payload, t, off, repeat); f != nil {
+			out.cancel()
+			return q.failInTurn(out, mlx5.LocalProtection, f.Reason) == handled
+		}
+		q.sent(1, size, repeat, h.AckReq)
+		if !reliable {
+			s.una, s.datagram.abandoned = s.next, nil
+		}
+	}
+	if s.cur = after(s.cur, w); !reliable {
+		q.complete(0, 0)
+	}
+	return true
+}
+
+// sendReadRequest asks for a read from s.next on, or for an atomic.
+func (q *QP) sendReadRequest(out *burst, w mlx5.WQE, t *mlx5.Transfer) bool {
+	s := q.sender
+	slot := s.sq.Slot(s.cur)
+	done := since(s.next, roce.PSN(slot.PSN))
+	packets, off := slot.Packets-done, uint64(done)*uint64(q.mtu)
+	if s.next != s.una && since(s.next, s.una)+packets > s.window.limit() {
+		return q.awaitEarlier() == handled
+	}
+	h := roce.Header{
+		Opcode: roce.ReadRequest, DestQP: q.attrs.DestQPN, PSN: s.next, AckReq: true, MigReq: q.wantsGrant(t),
+		Addr: t.RemoteAddr + off, RKey: t.RemoteKey, DMALen: uint32(t.Len - off), Value: t.Value, Compare: t.Compare,
+	}
+	switch w.Opcode() {
+	case mlx5.OpCompareSwap:
+		h.Opcode = roce.CompareSwap
+	case mlx5.OpFetchAdd:
+		h.Opcode = roce.FetchAdd
+	}
+	if _, ok := out.packet(&h, 0); !ok {
+		return false
+	}
+	if packets > freeResponses(q.mtu) && q.link.Lossy && !s.paced {
+		s.paced, s.credited = true, s.una
+	}
+	q.sent(packets, 0, s.next != s.high, true)
+	s.cur = after(s.cur, w)
+	return true
+}
+
+// sent accounts for one request packet that takes so many PSNs.
+func (q *QP) sent(psns uint32, size int, repeat, asked bool) {
+	s := q.sender
+	if repeat {
+		q.counters().Resends++
+		s.window.timing = false // its answer could be to either copy
+	} else {
+		q.traffic.bytesSent += uint64(size)
+		if asked && s.window.size != 0 && !s.window.timing {
+			s.window.startTiming(s.next, q.dev.now())
+		}
+	}
+	if s.unasked++; asked {
+		s.unasked, s.mustAsk = 0, false
+	}
+	if s.next = s.next.Add(psns); !repeat {
+		s.high = s.next
+	}
+}
+
+// seek makes psn, which lies from una to high, the next packet to send.
+func (s *sender) seek(psn roce.PSN) {
+	s.next = psn
+	for s.cur = s.tail; s.cur != s.fresh; s.cur = after(s.cur, s.control(s.cur)) {
+		if slot := s.sq.Slot(s.cur); since(psn, roce.PSN(slot.PSN)) < slot.Packets {
+			return
+		}
+	}
+}
+
+// complete retires the oldest WQE, or on an error its whole request.
+func (q *QP) complete(syndrome mlx5.Syndrome, length uint32) {
+	s := q.sender
+	counter := s.tail
+	w, slot := s.control(counter), s.sq.Slot(counter)
+	if counter != s.fresh && answersWithData(w.Opcode()) {
+		s.reads--
+	}
+	s.tail = after(counter, w)
+	for syndrome != 0 && slot.Tag&tagMore != 0 {
+		slot, s.tail = s.sq.Slot(s.tail), after(s.tail, s.control(s.tail))
+	}
+	if s.fresh == counter {
+		s.fresh = s.tail
+	}
+	if s.cur == counter {
+		s.cur = s.tail
+	}
+	if slot.Tag&tagMore != 0 {
+		return
+	}
+	if s.retired++; s.tail == s.sq.PI {
+		s.holds.Clear()
+	} else {
+		s.holds.Retire(s.retired)
+	}
+	if syndrome != 0 || w.Flags().Signaled() {
+		c := mlx5.Completion{
+			Syndrome: syndrome, WQEOpcode: w.Opcode(), Counter: counter, Len: length, QPN: q.num, UserIndex: q.life.Load(),
+			Private: [2]uint64{slot.ID, uint64(newReceipt(driver.Kind(slot.Tag), s.tail, s.retired))},
+		}
+		if syndrome != 0 {
+			c.Opcode = mlx5.CQESendError
+		}
+		if !q.sendCQ.push(c) {
+			q.overran = true
+		}
+	}
+	if q.attrs.Draining && syndrome == 0 {
+		q.checkDrained()
+	}
+}
+
+// never is later than any deadline.
+const never = time.Duration(1<<63 - 1)
