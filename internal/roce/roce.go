@@ -16,8 +16,9 @@ const (
 	ICRCLen = 4
 	// MaxHeaderLen is the most that precedes a payload.
 	MaxHeaderLen = BTHLen + rethLen + immLen
-	// MinMTU and MaxMTU bound the path MTU, the largest payload on a network.
-	MinMTU, MaxMTU = 256, 4096
+	// The bounds of the path MTU, the largest payload on a network.
+	MinMTU = 256
+	MaxMTU = 4096
 
 	rethLen      = 16
 	aethLen      = 4

@@ -68,7 +68,7 @@ func (s *Socket) Poll(to Receiver) int {
 	if s.Stalled() {
 		s.resume()
 	}
-	n, errno := s.mmsg(unix.SYS_RECVMMSG, r.messages[:r.want], 0)
+	n, errno := s.receive(r.messages[:r.want], 0)
 	count, longest := 0, 0
 	for i := range n {
 		longest = max(longest, int(r.messages[i].n))
@@ -160,7 +160,7 @@ func (s *Socket) drainErrors(to Receiver) (count int) {
 	defer s.draining.Store(false)
 	var last netip.AddrPort
 	for ; count < maxErrors; count++ {
-		if n, _ := s.mmsg(unix.SYS_RECVMMSG, r.messages[:1], unix.MSG_ERRQUEUE); n == 0 {
+		if n, _ := s.receive(r.messages[:1], unix.MSG_ERRQUEUE); n == 0 {
 			return count
 		}
 		peer, refused := r.names[0].addrPort(), false

@@ -107,6 +107,23 @@ func (s *Socket) mmsg(trap uintptr, m []message, flags uintptr) (int, unix.Errno
 	return int(n), 0
 }
 
+// receive fills some of m. For one message, recvmsg is the faster call.
+func (s *Socket) receive(m []message, flags uintptr) (int, unix.Errno) {
+	if len(m) > 1 {
+		return s.mmsg(unix.SYS_RECVMMSG, m, flags)
+	}
+	if !s.enter() {
+		return 0, unix.EBADF
+	}
+	n, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&m[0])), flags|unix.MSG_DONTWAIT)
+	s.leave()
+	if errno != 0 {
+		return 0, errno
+	}
+	m[0].n = uint32(n)
+	return 1, 0
+}
+
 func (s *Socket) sendto(b []byte, to *rawAddr) unix.Errno {
 	if !s.enter() {
 		return unix.EBADF

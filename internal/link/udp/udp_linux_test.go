@@ -176,7 +176,7 @@ func TestForeignSender(t *testing.T) {
 func checkECN(t *testing.T, a, b *Socket) {
 	option := a.pick(unix.IP_TOS, unix.IPV6_TCLASS)
 	if tos := must(unix.GetsockoptInt(a.FD(), a.ipLevel(), option)); tos != 2 {
-		t.Errorf("traffic class is %d, want ECT(0)", tos)
+		t.Errorf("traffic class is %d, want 2 (ECN-capable)", tos)
 	}
 	p, packets := must(a.Path(b.Addr())), linktest.Packets(6, 256)
 	for i, tos := range []int{2, 3, 2} {
@@ -326,29 +326,5 @@ func TestDataPathDoesNotAllocate(t *testing.T) {
 	}
 	if must(a.Path(b.Addr())).(*path).batch != nil {
 		t.Error("an idle path holds a batch")
-	}
-}
-
-// Both ends run on one goroutine, so this is the sum of their costs.
-func BenchmarkTransfer(b *testing.B) {
-	for _, c := range []struct {
-		name    string
-		size    int64
-		packets [][]byte
-	}{{"8B", 8, linktest.Packets(1, 8)}, {"64KiB", 64 << 10, write(64 << 10)}} {
-		b.Run(c.name, func(b *testing.B) {
-			from, to, count := openSocket(b, Config{}), openSocket(b, Config{}), new(counter)
-			b.SetBytes(c.size)
-			for b.Loop() {
-				count.transfer(from, to, c.packets)
-			}
-		})
-	}
-}
-
-func BenchmarkEmptyPoll(b *testing.B) {
-	s, c := openSocket(b, Config{}), new(counter)
-	for b.Loop() {
-		s.Poll(c)
 	}
 }
