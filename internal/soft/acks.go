@@ -20,6 +20,8 @@ type recovery struct {
 	rnrRetries uint8
 	notReady   bool
 	resumeAt   time.Duration
+	// trial limits the sender to one packet, until the peer proves to be ready.
+	trial bool
 
 	// rewound says that the sender has gone back to the present una, at rewoundAt.
 	rewound   bool
@@ -48,7 +50,7 @@ func (q *QP) onResponse(h *roce.Header, traits roce.Traits, payload []byte) {
 	s := q.sender
 	if s == nil || q.attrs.State == driver.StateRTR || since(h.PSN, s.una) >= since(s.high, s.una) {
 		if s != nil && s.notReady && h.Syndrome == syndromeResume && traits&roce.IsAck != 0 && h.PSN == previous(s.una) {
-			q.resume()
+			q.resume(false)
 		} else if traits&roce.IsAck == 0 {
 			q.counters().Drops.Duplicate++
 		}
@@ -105,7 +107,7 @@ func (q *QP) advance(n uint32, ends bool, length uint32) {
 		w.grow(n, since(s.high, s.una)+n)
 	}
 	s.una = s.una.Add(n)
-	s.progressed, s.rewound, s.notReady, s.rnrRetries = true, false, false, 0
+	s.progressed, s.rewound, s.notReady, s.trial, s.rnrRetries = true, false, false, false, 0
 	if ends {
 		q.complete(0, length)
 	}
@@ -201,9 +203,9 @@ func countNAK(c *driver.NAKs, syndrome uint8) {
 }
 
 // resume ends the wait for the peer to post a receive.
-func (q *QP) resume() {
+func (q *QP) resume(trial bool) {
 	s := q.sender
-	s.notReady, s.progressed = false, true
+	s.notReady, s.trial, s.progressed = false, trial, true
 	s.rewind()
 	q.watch()
 }
@@ -235,7 +237,7 @@ func (q *QP) checkSender(now time.Duration) time.Duration {
 		if now < s.resumeAt {
 			return s.resumeAt
 		}
-		q.resume()
+		q.resume(true)
 	}
 	// Waiting for room on a path that moves is no silence of the peer's.
 	if s.progressed || q.backlogged && q.dev.backlog.stalledFor(q.path, now) < minTimeout {

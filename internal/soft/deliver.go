@@ -115,9 +115,8 @@ func (run *delivery) take(from *link.Source, h *roce.Header, payload []byte) {
 // peer learns the cause even if the first NAK was lost.
 func (q *QP) repeatFatalNAK(from *link.Source, h *roce.Header, traits roce.Traits) {
 	request := traits&(roce.IsSend|roce.IsWrite|roce.IsRead|roce.IsAtomic) != 0
-	if r := q.responder; r != nil && request && r.gap && r.nak > roce.NakSequence &&
-		q.link.Lossy && q.link.From(from) && (h.PSN == q.recvPSN || h.AckReq) {
-		r.owe(owesNAK)
+	if q.fatalNAK != 0 && request && q.link.From(from) && (h.PSN == q.recvPSN || h.AckReq && q.link.Lossy) {
+		q.needResponder().oweNAK(q.fatalNAK, h.PSN)
 	}
 }
 

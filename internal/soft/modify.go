@@ -245,6 +245,7 @@ func (q *QP) reset() {
 	q.attrs, q.path, q.link = driver.QPAttrs{}, nil, nil
 	q.sendPSN, q.recvPSN, q.msn, q.replies = 0, 0, 0, nil
 	q.answered, q.kin, q.overran, q.sinceFault = false, false, false, 0
+	q.fatalNAK = 0
 	q.failure.Store(nil)
 
 	if r := q.responder; r != nil {

@@ -68,7 +68,8 @@ type QP struct {
 	offered    bool // the peer has been granted memory through this QP
 	overran    bool // a completion was lost
 	backlogged bool
-	watched    bool // a tick is due within checkEvery
+	watched    bool  // a tick is due within checkEvery
+	fatalNAK   uint8 // the answer to the request that broke the QP
 	groups     uint16
 	sinceFault uint32
 

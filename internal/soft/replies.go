@@ -193,7 +193,6 @@ func (q *QP) abortReply(out *burst, r *responder, p *reply, f *keys.Fault) bool 
 	}
 	out.end()
 	r.replying, q.recvPSN = false, p.psn.Add(p.next)
-	r.oweNAK(roce.NakRemoteAccess, q.recvPSN)
 	q.breakReceiver(r, denied(f))
 	return false
 }

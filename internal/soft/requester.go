@@ -56,6 +56,14 @@ func (s *sender) restart(q *QP) {
 	}
 }
 
+// limit is how many packets may be in flight.
+func (s *sender) limit() uint32 {
+	if s.trial {
+		return 1
+	}
+	return s.window.limit()
+}
+
 // since returns how far p is ahead of an earlier q. Unlike PSN.Sub it reaches
 // past half the circle, which one read can span.
 func since(p, q roce.PSN) uint32 { return uint32(p.Sub(q)) & 0xffffff }
@@ -171,7 +179,7 @@ func (q *QP) begin(out *burst, w mlx5.WQE, t *mlx5.Transfer, valid bool) outcome
 		if s.reads >= max(q.attrs.ReadDepth, 1) {
 			return waiting
 		}
-		if s.tail != s.cur && since(s.next, s.una)+packets > s.window.limit() {
+		if s.tail != s.cur && since(s.next, s.una)+packets > s.limit() {
 			return q.awaitEarlier()
 		}
 		s.reads++
@@ -270,7 +278,7 @@ func (q *QP) sendMessage(out *burst, w mlx5.WQE, t *mlx5.Transfer) bool {
 	s, op, flags := q.sender, w.Opcode(), w.Flags()
 	slot, reliable := s.sq.Slot(s.cur), q.typ == driver.RC
 	h := roce.Header{DestQP: q.attrs.DestQPN, Addr: t.RemoteAddr, RKey: t.RemoteKey, DMALen: uint32(t.Len), Imm: w.Imm()}
-	limit := s.window.limit()
+	limit := s.limit()
 	for i := since(s.next, roce.PSN(slot.PSN)); i < slot.Packets; i++ {
 		inFlight := since(s.next, s.una)
 		if inFlight >= limit && !s.mustAsk {
@@ -319,7 +327,7 @@ func (q *QP) sendReadRequest(out *burst, w mlx5.WQE, t *mlx5.Transfer) bool {
 	slot := s.sq.Slot(s.cur)
 	done := since(s.next, roce.PSN(slot.PSN))
 	packets, off := slot.Packets-done, uint64(done)*uint64(q.mtu)
-	if s.next != s.una && since(s.next, s.una)+packets > s.window.limit() {
+	if s.next != s.una && since(s.next, s.una)+packets > s.limit() {
 		return q.awaitEarlier() == handled
 	}
 	h := roce.Header{

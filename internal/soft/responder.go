@@ -276,7 +276,6 @@ func (q *QP) refuse(r *responder, h *roce.Header, no refusal) {
 		r.starved = true
 		r.oweNAK(roce.SyndromeRNR|q.attrs.MinRNRTimer, h.PSN)
 	case q.flushReplies(r):
-		r.oweNAK(no.nak, h.PSN)
 		q.breakReceiver(r, no)
 	case q.attrs.State != driver.StateError:
 		// Earlier reads must finish first, so have the peer send this again.
@@ -300,6 +299,10 @@ func (q *QP) refuseUnreliable(r *responder, no refusal) {
 // breakReceiver reports a fatal request, by the receive that it took or else by
 // an event, and moves the QP to the error state.
 func (q *QP) breakReceiver(r *responder, no refusal) {
+	if q.typ == driver.RC {
+		q.fatalNAK = no.nak
+		r.oweNAK(no.nak, q.recvPSN)
+	}
 	q.recordFailure(no.reason, 0)
 	q.dev.refused("request from the peer", no.reason, "qp", q.num)
 	switch {

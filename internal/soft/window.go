@@ -12,8 +12,8 @@ const maxInFlight = 1 << 23
 // The window's bounds in bytes. A receiver's socket has 208 KiB by default, and
 // the kernel charges about twice a packet's size for one that arrives alone.
 const (
-	firstWindow = 32 << 10
-	safeWindow  = 128 << 10 // reached quickly; beyond it the window creeps
+	firstWindow = 16 << 10
+	safeWindow  = 96 << 10 // reached quickly; beyond it the window creeps
 	maxWindow   = 512 << 10
 	minPackets  = 4
 )
@@ -66,7 +66,7 @@ func (w *window) grow(n, inFlight uint32) {
 	// Near the size that failed, probe slowly: go-back-N pays a window for each loss.
 	cost := w.size
 	if gap := int(w.ceiling) - int(w.size); gap >= -int(w.ceiling/8) && gap <= int(w.ceiling/8) {
-		cost *= 4
+		cost *= 32
 	}
 	for w.acked += n; w.acked >= cost && w.size < w.max; w.acked -= cost {
 		w.size++
