@@ -24,6 +24,7 @@ var opRules = [256]opRule{
 	OpWrite:           onRC | onUC | mayInline,
 	OpWriteImm:        onRC | onUC | mayInline,
 	OpSendInvalidate:  onRC | onUC | mayInline,
+	OpAtomicWrite:     onRC | mayInline,
 	OpRead:            onRC,
 	OpCompareSwap:     onRC | isAtomic,
 	OpFetchAdd:        onRC | isAtomic,

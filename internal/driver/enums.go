@@ -35,6 +35,7 @@ const (
 	OpBindWindow      Opcode = 8
 	OpSendInvalidate  Opcode = 9
 	OpConfigureKey    Opcode = 11 // IBV_WR_DRIVER1
+	OpAtomicWrite     Opcode = 15 // for C programs only: 8 inline bytes at an aligned address
 )
 
 // A Kind says what sort of work completed.
@@ -49,6 +50,7 @@ const (
 	KindFetchAdd        Kind = 4
 	KindBindWindow      Kind = 5
 	KindLocalInvalidate Kind = 6
+	KindAtomicWrite     Kind = 9
 	KindReceive         Kind = 128
 	KindReceiveWriteImm Kind = 129
 	KindConfigureKey    Kind = 135 // IBV_WC_DRIVER1

@@ -65,7 +65,7 @@ var opcodeNames = []string{
 	OpWrite: "write", OpWriteImm: "write with immediate", OpSend: "send", OpSendImm: "send with immediate",
 	OpRead: "read", OpCompareSwap: "compare-and-swap", OpFetchAdd: "fetch-and-add",
 	OpLocalInvalidate: "local invalidate", OpBindWindow: "bind window",
-	OpSendInvalidate: "send with invalidate", OpConfigureKey: "configure key",
+	OpSendInvalidate: "send with invalidate", OpConfigureKey: "configure key", OpAtomicWrite: "atomic write",
 }
 
 func (o Opcode) String() string { return name("Opcode", opcodeNames, o) }
@@ -74,7 +74,7 @@ var kindNames = []string{
 	KindSend: "send", KindWrite: "write", KindRead: "read", KindCompareSwap: "compare-and-swap",
 	KindFetchAdd: "fetch-and-add", KindBindWindow: "bind window", KindLocalInvalidate: "local invalidate",
 	KindReceive: "receive", KindReceiveWriteImm: "receive of a write's immediate",
-	KindConfigureKey: "configure key",
+	KindConfigureKey: "configure key", KindAtomicWrite: "atomic write",
 }
 
 func (k Kind) String() string { return name("Kind", kindNames, k) }

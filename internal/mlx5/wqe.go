@@ -221,3 +221,6 @@ func ReceiveList(wqe []byte) []byte {
 	}
 	return wqe
 }
+
+// Cancel turns the WQE into a NOP of the same size and flags.
+func (w WQE) Cancel() { w[3] = byte(OpNop) }

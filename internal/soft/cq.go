@@ -66,11 +66,14 @@ func newCQRing(size int) (mlx5.CQRing, error) {
 
 func ceilPow2(n int) uint32 { return 1 << bits.Len(uint(max(n, 1)-1)) }
 
+// Timestamp reads the clock of completions, in nanoseconds. It is never zero.
+func (d *Device) Timestamp() uint64 { return uint64(d.now()) + 1 }
+
 // push adds completions, and reports false if one was lost to an overrun.
 func (c *CQ) push(done ...mlx5.Completion) bool {
 	var now uint64
 	if c.stamp {
-		now = uint64(c.dev.now()) + 1
+		now = c.dev.Timestamp()
 	}
 	c.mu.Lock()
 	for i := range done {

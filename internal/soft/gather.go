@@ -79,6 +79,7 @@ func (q *QP) finish(a *keys.Access, f *keys.Fault) *keys.Fault {
 	if e := a.TakeSigError(); e != nil {
 		// If it is lost to an overrun, so is every completion after it.
 		q.sendCQ.pushSigError(e)
+		q.drainIfPipelined()
 	}
 	a.Close()
 	return f

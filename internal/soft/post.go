@@ -18,6 +18,7 @@ var operations = [...]struct {
 }{
 	driver.OpWrite:           {mlx5.OpWrite, driver.KindWrite},
 	driver.OpWriteImm:        {mlx5.OpWriteImm, driver.KindWrite},
+	driver.OpAtomicWrite:     {mlx5.OpWrite, driver.KindAtomicWrite}, // the responder stores 8 bytes at once
 	driver.OpSend:            {mlx5.OpSend, driver.KindSend},
 	driver.OpSendImm:         {mlx5.OpSendImm, driver.KindSend},
 	driver.OpSendInvalidate:  {mlx5.OpSendInvalidate, driver.KindSend},
@@ -33,7 +34,12 @@ var errRegionClosed = fmt.Errorf("the request's region is %w", driver.ErrClosed)
 
 // Post implements driver.QP. It writes the requests into the send ring, rings
 // the doorbell once, and executes as many as it can.
-func (q *QP) Post(requests []driver.Request) (n int, err error) {
+func (q *QP) Post(requests []driver.Request) (int, error) { return q.post(requests, false) }
+
+// PostAll is Post, except that it accepts all of the requests or none.
+func (q *QP) PostAll(requests []driver.Request) (int, error) { return q.post(requests, true) }
+
+func (q *QP) post(requests []driver.Request, whole bool) (n int, err error) {
 	if len(requests) == 0 {
 		return 0, nil
 	}
@@ -51,11 +57,18 @@ func (q *QP) Post(requests []driver.Request) (n int, err error) {
 	polled := receipt(q.sendPolled.Load())
 	s.sq.FreeTo(polled.blocks())
 	room := q.caps.SendDepth - int(q.sendPosted-polled.requests())
+	var before mlx5.SendQueue
+	if whole {
+		before = s.sq
+	}
 	for ; n < len(requests); n++ {
 		if err = q.encode(s, &requests[n], n < room); err != nil {
 			break
 		}
 		q.sendPosted++
+	}
+	if whole && err != nil {
+		s.sq, q.sendPosted, n = before, q.sendPosted-uint32(n), 0
 	}
 	if _, ok := s.sq.Doorbell(); ok {
 		q.sendPI = s.sq.Submitted()
@@ -97,9 +110,12 @@ func (s *sender) ringFull(blocks int) error {
 }
 
 func (q *QP) encode(s *sender, r *driver.Request, room bool) error {
-	spans, _, err := driver.CheckRequest(q.typ, &q.caps, r)
+	spans, length, err := driver.CheckRequest(q.typ, &q.caps, r)
 	if err != nil {
 		return err
+	}
+	if length > limits.MessageSize { // a data segment has 31 bits for its length
+		return driver.CheckLimit("Limits.MessageSize", limits.MessageSize, length)
 	}
 	if !room {
 		return queueFull("SendDepth", q.caps.SendDepth)
@@ -128,9 +144,6 @@ func (q *QP) encode(s *sender, r *driver.Request, room bool) error {
 		}
 		head += mlx5.AVOctowords
 	case op.wqe.IsAtomic():
-		if spans != 1 {
-			return driver.Invalid("an atomic's result needs one span of 8 bytes")
-		}
 		head += 2
 	case op.wqe.HasRemote():
 		head++

@@ -22,6 +22,8 @@ type sender struct {
 	holds   driver.Holds
 	use     usage
 	requester
+	// pipelined says that a signature error drains the queue.
+	pipelined bool
 
 	memory  queueMemory
 	word    [8]byte // an atomic's result on its way to memory
