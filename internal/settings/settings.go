@@ -4,6 +4,8 @@
 package settings
 
 import (
+	"encoding/hex"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -21,6 +23,9 @@ const (
 	LinkUDP  = "udp"
 )
 
+// EmulateConnectX is the value of Settings.Emulate for an NVIDIA ConnectX.
+const EmulateConnectX = "connectx"
+
 // Settings choose a device and configure the software adapter. The zero value is the default.
 type Settings struct {
 	Device string
@@ -32,6 +37,11 @@ type Settings struct {
 	Capture string
 	Log     *slog.Logger
 	Pool    Pool
+
+	// Emulate is the identity that C programs see: EmulateConnectX, or empty for our own.
+	Emulate string
+	// ImportKey, if set, is the AES key under which C programs must wrap their DEKs.
+	ImportKey []byte
 }
 
 // Pool configures the pool of queue memory. Package verbena explains the fields.
@@ -55,6 +65,20 @@ var variables = map[string]func(s *Settings, value string) error{
 		s.Faults = &f
 		return err
 	},
+
+	// These are for programs under "verbena run". Only its preload reads the last.
+	"VERBENA_EMULATE":    func(s *Settings, v string) (err error) { s.Emulate, err = ParseChoice(v, EmulateConnectX); return err },
+	"VERBENA_IMPORT_KEY": func(s *Settings, v string) (err error) { s.ImportKey, err = parseAESKey(v); return err },
+	"VERBENA_SYSFS":      func(*Settings, string) error { return nil },
+}
+
+// parseAESKey keeps the value out of its error, since it is a secret.
+func parseAESKey(s string) ([]byte, error) {
+	key, err := hex.DecodeString(squeeze(s))
+	if err != nil || len(key) != 16 && len(key) != 32 {
+		return nil, errors.New("not 32 or 64 hexadecimal digits")
+	}
+	return key, nil
 }
 
 // Variables returns the names of the variables, sorted.
