@@ -32,6 +32,19 @@ func (c *Map[K, V]) Add(k K, v V) V {
 	if old, ok := c.m[k]; ok {
 		return old
 	}
+	c.insert(k, v)
+	return v
+}
+
+// Set gives k the value v, in place of any that it has.
+func (c *Map[K, V]) Set(k K, v V) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.m, k)
+	c.insert(k, v)
+}
+
+func (c *Map[K, V]) insert(k K, v V) {
 	if c.m == nil {
 		c.m = map[K]V{}
 	}
@@ -42,7 +55,6 @@ func (c *Map[K, V]) Add(k K, v V) V {
 		}
 	}
 	c.m[k] = v
-	return v
 }
 
 // DeleteFunc forgets the entries for which del returns true.
