@@ -124,6 +124,13 @@ func (c *Conn) Err() error {
 	return c.err
 }
 
+// Disconnect ends the connection but keeps its QP, so that a caller that polls
+// for itself sees all outstanding work complete as flushed. Close comes after that.
+func (c *Conn) Disconnect() error {
+	c.end(ErrClosed)
+	return c.disconnect()
+}
+
 // Close disconnects and closes the QP. It does not wait for the peer.
 func (c *Conn) Close() error { return c.qp.Close() }
 

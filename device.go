@@ -137,8 +137,10 @@ func (d *Device) Events() <-chan Event { return d.events }
 
 // onEvent runs under the driver's locks.
 func (d *Device) onEvent(from driver.Event) {
-	e := Event{Type: EventType(from.Type), Port: from.Port}
+	e := Event{Type: EventType(from.Type)}
 	switch owner := from.Owner.(type) {
+	case nil:
+		e.Port = from.Port
 	case *QP:
 		e.QP = owner
 		owner.onEvent(e.Type)

@@ -116,6 +116,9 @@ func (qp *QP) Num() uint32 { return qp.drv.Num() }
 // PD returns the QP's protection domain.
 func (qp *QP) PD() *PD { return qp.pd }
 
+// Conn returns the connection that the QP belongs to, or nil if NewQP made it.
+func (qp *QP) Conn() *Conn { return qp.conn }
+
 // Config returns the QP's configuration with its actual sizes, which may be
 // larger than those asked for. The CQs that a Conn keeps to itself are left out.
 func (qp *QP) Config() QPConfig {
