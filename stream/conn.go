@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -22,6 +23,7 @@ type Conn struct {
 	out           []byte
 	remote        verbena.Remote // the peer's inbox
 	window        int
+	link          string
 	// near says that the peer is on this host, where a write is a plain copy.
 	near bool
 
@@ -117,13 +119,13 @@ func (c *Conn) start(cfg Config, r role) (err error) {
 	c.window = min(cfg.Window, int(c.remote.Len-boardSize))
 	in := c.inbox.Bytes()
 	c.board, c.ring, c.out = in[:statusSize], in[boardSize:][:c.window], c.outbox.Bytes()
-	if link := c.Link(); link == "shm" || link == "self" {
+	if c.link = c.conn.QP().Link(); c.link == "shm" || c.link == "self" {
 		c.near, c.mine.flags = true, flagWatching
 	}
 	// The dialer speaks first, as iWARP demands.
 	c.mute, c.due = r == acceptor, r == dialer
 	c.flush()
-	go c.pump()
+	go c.pump(cmp.Or(cfg.keepAlive, defaultKeepAlive))
 	return nil
 }
 
@@ -214,7 +216,7 @@ func (c *Conn) LocalAddr() net.Addr { return net.TCPAddrFromAddrPort(c.conn.Loca
 func (c *Conn) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(c.conn.RemoteAddr()) }
 
 // Link returns how the software adapter reaches the peer; see [verbena.QP.Link].
-func (c *Conn) Link() string { return c.conn.QP().Link() }
+func (c *Conn) Link() string { return c.link }
 
 // SetDeadline sets both deadlines. A stream stays usable after one has passed.
 func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadline(t, &c.reader, &c.writer) }

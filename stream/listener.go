@@ -169,13 +169,7 @@ func (shortage) Temporary() bool { return true }
 
 // Accept returns the next stream, which is a [*Conn]. If this side lacked the
 // means for one, such as locked memory, the error is temporary and says so.
-func (l *Listener) Accept() (net.Conn, error) {
-	c, err := l.AcceptContext(context.Background())
-	if err != nil {
-		return nil, err
-	}
-	return c, nil
-}
+func (l *Listener) Accept() (net.Conn, error) { return netConn(l.AcceptContext(context.Background())) }
 
 // AcceptContext is Accept with a context.
 func (l *Listener) AcceptContext(ctx context.Context) (*Conn, error) {

@@ -9,10 +9,10 @@ import (
 )
 
 const (
-	// After keepAlive without a completed request, the stream posts one. The
+	// After so long without a completed request, the stream posts one. The
 	// transport then finds a dead peer within its retries, which take about four
 	// seconds.
-	keepAlive = 2500 * time.Millisecond
+	defaultKeepAlive = 2500 * time.Millisecond
 	// While callers poll, the pump looks only this often, and is spared being
 	// woken for what they will see anyway.
 	lazyTime = 2 * time.Millisecond
@@ -21,7 +21,7 @@ const (
 )
 
 // pump looks after the stream while no caller does, until it breaks.
-func (c *Conn) pump() {
+func (c *Conn) pump(keepAlive time.Duration) {
 	defer close(c.pumped)
 	ticker, lazy := time.NewTicker(keepAlive), time.NewTimer(lazyTime)
 	defer ticker.Stop()

@@ -18,6 +18,7 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/verbena-rdma/verbena"
 )
@@ -47,6 +48,9 @@ type Config struct {
 	// 1 GiB. The smaller side's is used, and a stream registers twice its own. By
 	// default it is 2 MiB on the software adapter and 128 KiB on a real one.
 	Window int
+
+	// keepAlive lets tests put off the probes, which would hide a lost wake-up.
+	keepAlive time.Duration
 }
 
 // Dial connects to the stream listener at host:port, on the default device.
@@ -66,6 +70,18 @@ func (cfg Config) Dial(ctx context.Context, address string) (*Conn, error) {
 	}
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
+	}
+	return c, nil
+}
+
+// DialContext is Dial in the shape that net/http and others ask for. It ignores the network.
+func (cfg Config) DialContext(ctx context.Context, _, address string) (net.Conn, error) {
+	return netConn(cfg.Dial(ctx, address))
+}
+
+func netConn(c *Conn, err error) (net.Conn, error) {
+	if err != nil {
+		return nil, err
 	}
 	return c, nil
 }
