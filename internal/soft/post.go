@@ -247,7 +247,7 @@ func (q *QP) encodeKeyWork(s *sender, r *driver.Request, flags mlx5.Flags, kind 
 	if blocks > int(s.sq.Available) {
 		return s.ringFull(blocks)
 	}
-	if r.Op == driver.OpBindWindow && !s.holds.Add(r.Key.Range.Mem, q.sendPosted) {
+	if r.Op != driver.OpLocalInvalidate && !s.holds.Add(r.Key.Range.Mem, q.sendPosted) {
 		return errRegionClosed
 	}
 

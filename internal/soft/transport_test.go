@@ -3,6 +3,7 @@ package soft
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -323,3 +324,12 @@ func FuzzPackets(f *testing.F) {
 }
 
 const fuzzKey = 0x12345
+
+// The length 1<<31 would read as an empty inline segment.
+func TestMessageOfTwoGiBIsRefused(t *testing.T) {
+	_, a, _ := newPair(t, sim.Config{}, 8)
+	n, err := a.Post([]driver.Request{{Op: driver.OpSend, Local: a.span(0, 1<<31)}})
+	if n != 0 || !errors.Is(err, driver.ErrLimit) {
+		t.Errorf("Post = %d, %v; want ErrLimit", n, err)
+	}
+}
