@@ -13,7 +13,7 @@ type KeyWork struct {
 	NewKey uint32
 
 	// UMR and then PSVs are the WQEs of OpConfigureKey. Only the last one
-	// completes. UMR may be nil.
+	// completes. UMR may be nil. The request holds Range.Mem, as a bind does.
 	UMR  *mlx5.UMR
 	PSVs []mlx5.SetPSV
 }
@@ -29,4 +29,19 @@ type Commander interface {
 	// OnSignatureError sets the receiver of the signature-error CQEs of one key,
 	// or removes it. Poll calls it before it returns the completion behind them.
 	OnSignatureError(key uint32, f func(mlx5.SigError))
+	// CollectSignatureErrors passes on those that are still in some CQ.
+	CollectSignatureErrors()
+	// Execute runs a UMR outside the program's QPs, and returns once it is done.
+	Execute(mlx5.WQE) error
+}
+
+// Rights returns the access as a key context has it.
+func (a Access) Rights() mlx5.Rights {
+	rights := mlx5.MayReadLocal
+	for bit, right := range [...]mlx5.Rights{mlx5.MayWriteLocal, mlx5.MayWriteRemote, mlx5.MayReadRemote, mlx5.MayAtomic} {
+		if a&(1<<bit) != 0 {
+			rights |= right
+		}
+	}
+	return rights
 }

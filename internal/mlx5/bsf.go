@@ -71,6 +71,15 @@ type CryptoBSF struct {
 	KeyTag [8]byte
 }
 
+// XTSCanEnd reports whether a transfer of n bytes may end at an offset of a
+// stream that is encrypted in blocks of a size: after a whole block, or after a
+// short one that needs nothing of the rest.
+func XTSCanEnd(n, end, blockSize uint64) bool {
+	const aes = 16
+	last := end % blockSize
+	return last == 0 || n%aes == 0 && last >= aes && last <= blockSize-aes
+}
+
 // PutTweak returns the Tweak field for a 128-bit number.
 func PutTweak(lo, hi uint64, bigEndian bool) (t [16]byte) {
 	binary.LittleEndian.PutUint64(t[:], lo)

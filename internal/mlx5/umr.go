@@ -251,6 +251,15 @@ func (q *SendQueue) PostUMR(u *UMR, flags Flags, id uint64, scratch *[MaxWQE]byt
 	return q.Commit(w, OpUMR, flags, u.Key, id), nil
 }
 
+// Encode returns a valid u as a WQE that is in no ring.
+func (u *UMR) Encode() WQE {
+	w := make(WQE, u.Octowords()*Octoword)
+	w[3], w[7] = byte(OpUMR), byte(u.Octowords())
+	be.PutUint32(w[12:], u.Key)
+	u.put(w)
+	return w
+}
+
 // A LayoutBuffer holds the layout of a decoded UMR.
 type LayoutBuffer struct {
 	entries [MaxEntries]SGE

@@ -90,19 +90,10 @@ func (c *CQ) push(done ...mlx5.Completion) bool {
 	return true
 }
 
-func (c *CQ) pushSigError(err *mlx5.SigError) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	e := c.claim()
-	if e != nil {
-		e.PutSigError(err)
-		c.publish(false)
-	}
-	return e != nil
-}
+func (c *CQ) full() bool { return int(c.tail-c.head) == len(c.ring)/mlx5.BlockSize }
 
 func (c *CQ) claim() *mlx5.CQE {
-	if c.err == nil && int(c.tail-c.head) == len(c.ring)/mlx5.BlockSize {
+	if c.err == nil && c.full() && !c.takeSigErrors() {
 		c.err, c.stopped = driver.ErrOverrun, true
 		c.dev.refused("completion", "the CQ overran", "size", c.size)
 		c.dev.event(driver.EventCQOverrun, c.owner)
@@ -186,12 +177,6 @@ func (c *CQ) take(out []driver.Completion) (n int) {
 		n++
 	}
 	return n
-}
-
-func (d *Device) reportSigError(e mlx5.SigError) {
-	if f, ok := d.sigSinks.Load(e.Key >> 8); ok {
-		f.(func(mlx5.SigError))(e)
-	}
 }
 
 // A receipt is the second private word of a CQE. It gives the kind of request,
@@ -309,6 +294,7 @@ func (c *CQ) Close() error {
 		return err
 	}
 	c.mu.Lock()
+	c.takeSigErrors()
 	mem.Unmap(c.ring)
 	c.ring, c.head, c.err, c.stopped = nil, c.tail, driver.ErrClosed, true
 	c.mu.Unlock()

@@ -82,6 +82,7 @@ type Device struct {
 	lastPD    uint32
 	pdNumbers map[uint32]bool
 	sigSinks  sync.Map // key index -> func(mlx5.SigError)
+	sigQueues sync.Map // the CQs that may hold signature errors
 }
 
 // Open starts a device.

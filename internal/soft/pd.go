@@ -6,6 +6,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/mlx5"
+	"github.com/verbena-rdma/verbena/internal/soft/keys"
 )
 
 // A PD is a protection domain.
@@ -67,13 +68,12 @@ func (p *PD) Command(in, out []byte) error {
 	return nil
 }
 
-// OnSignatureError implements driver.Commander.
-func (p *PD) OnSignatureError(key uint32, f func(mlx5.SigError)) {
-	if f == nil {
-		p.dev.sigSinks.Delete(key >> 8)
-		return
+// Execute implements driver.Commander.
+func (p *PD) Execute(w mlx5.WQE) error {
+	if f := p.dev.keys.Execute(w, keys.User{PD: p.num, QPN: mlx5.NoQP}); f != nil {
+		return driver.Invalid("%s", f.Reason)
 	}
-	p.dev.sigSinks.Store(key>>8, f)
+	return nil
 }
 
 // An AH is an address handle.

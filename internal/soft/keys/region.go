@@ -64,7 +64,7 @@ func newRegion(cfg RegionConfig) (*region, error) {
 	if err := driver.CheckLimit("Limits.RegionBuffers", MaxBuffers, len(cfg.Buffers)); err != nil {
 		return nil, err
 	}
-	r := &region{pd: cfg.PD, addr: cfg.Addr, access: cfg.Access, rights: rightsOf(cfg.Access), segment: cfg.Segment}
+	r := &region{pd: cfg.PD, addr: cfg.Addr, access: cfg.Access, rights: cfg.Access.Rights(), segment: cfg.Segment}
 	for _, b := range cfg.Buffers {
 		if len(b) == 0 {
 			continue
@@ -81,16 +81,6 @@ func newRegion(cfg RegionConfig) (*region, error) {
 		r.shareable = mem.Addr(r.buffers[0]) == mem.Addr(s.Bytes)
 	}
 	return r, nil
-}
-
-func rightsOf(access driver.Access) mlx5.Rights {
-	rights := mlx5.MayReadLocal
-	for bit, right := range [...]mlx5.Rights{mlx5.MayWriteLocal, mlx5.MayWriteRemote, mlx5.MayReadRemote, mlx5.MayAtomic} {
-		if access&(1<<bit) != 0 { // the order of driver.Access
-			rights |= right
-		}
-	}
-	return rights
 }
 
 // within reports whether n bytes at off lie inside length bytes.
@@ -169,7 +159,7 @@ func (t *Table) RevokeRemote(key uint32) {
 	old, _ := t.changeRegion(key, false, func(r *region) *region {
 		access := r.access &^ (driver.RemoteAccess | driver.WindowBind)
 		return &region{
-			pd: r.pd, rights: rightsOf(access), revoked: true, addr: r.addr, length: r.length,
+			pd: r.pd, rights: access.Rights(), revoked: true, addr: r.addr, length: r.length,
 			floor: r.floor, buffers: r.buffers, ends: r.ends, access: access, segment: r.segment,
 		}
 	})

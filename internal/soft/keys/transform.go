@@ -101,9 +101,7 @@ func (x *transform) span(start, end uint64, entering bool) span {
 	if x.cipherAtMemory && (x.total != nil || x.perBlock()) {
 		s.cipherStart, s.cipherEnd, n = x.memoryOffset(start, entering), s.memoryEnd, s.memoryEnd
 	}
-	unit := uint64(x.crypto.BlockSize)
-	last := s.cipherEnd % unit
-	s.legal = last == 0 || n%xts.BlockSize == 0 && last >= xts.BlockSize && last <= unit-xts.BlockSize
+	s.legal = mlx5.XTSCanEnd(n, s.cipherEnd, uint64(x.crypto.BlockSize))
 	return s
 }
 
