@@ -26,6 +26,11 @@ type commandLine struct {
 	Globals globals `embed:""`
 
 	Devices devicesCmd `cmd:"" help:"List the RDMA devices, and say why any is unusable."`
+	Bench   benchCmd   `cmd:"" help:"Measure bandwidth and latency, on this host or between two."`
+
+	Run       runCmd       `cmd:"" help:"Run an unmodified verbs program on the software adapter."`
+	Env       envCmd       `cmd:"" help:"Print the environment that run gives a program."`
+	BuildLibs buildLibsCmd `cmd:"" help:"Build the libraries that run needs."`
 }
 
 // globals are the flags that every command takes.
