@@ -153,6 +153,25 @@ func (c *Conn) CloseWrite() error {
 	return nil
 }
 
+// Shutdown is CloseWrite, and then waits until the peer's program has read to
+// the end, or has read everything and closed. It is a receipt for a transfer:
+// Close shows only that the bytes reached the peer's memory. The write deadline
+// bounds the wait.
+func (c *Conn) Shutdown() error {
+	if err := c.CloseWrite(); err != nil {
+		return err
+	}
+	c.writer.turn <- struct{}{}
+	defer func() { <-c.writer.turn }()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err := c.await(&c.writer, func(c *Conn) bool { return c.peer.flags&(flagDrained|flagClosed) != 0 })
+	if err == nil && c.peer.flags&flagDrained == 0 && c.peer.consumed < c.mine.sent {
+		err = verbena.ErrDisconnected
+	}
+	return c.opError("shutdown", err)
+}
+
 // Close ends both directions, and the calls that are blocked on them. It waits
 // until all that was written, and its end, are in the peer's memory, which takes
 // a round trip whether or not the peer reads. If they did not get there, and the
@@ -164,6 +183,7 @@ func (c *Conn) Close() error {
 	c.writer.turn <- struct{}{}
 	c.mu.Lock()
 	c.mine.flags |= flagFinished | flagClosed
+	c.mine.consumed = c.read
 	err := c.settle(func(c *Conn) bool { return c.told.flags&flagClosed != 0 && c.outstanding() == 0 })
 	if c.peer.flags&flagClosed != 0 || c.finish != 0 && c.completed >= c.finish {
 		err = nil

@@ -37,6 +37,8 @@ func (c *Conn) Read(p []byte) (int, error) {
 		return 0, c.opError("read", err)
 	}
 	if c.peer.sent == c.read {
+		c.mine.flags |= flagDrained
+		c.flush()
 		return 0, io.EOF
 	}
 	total := 0

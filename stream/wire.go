@@ -63,6 +63,7 @@ const (
 	flagFinished = 1 << iota // sent is final
 	flagClosed               // nothing more will be read
 	flagWatching             // the board is read, so notices are needed only as asked
+	flagDrained              // Read has returned io.EOF
 )
 
 // A status is all that one side tells the other. Every field only grows, so a
