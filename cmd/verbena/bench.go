@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -171,7 +170,7 @@ func (c *benchCmd) Run(ctx context.Context, g *globals) error {
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(os.Stderr, "listening at %v on %s\n", server.Addr(), dev.Name())
+		announce(server.Addr(), dev)
 		return server.Serve(ctx)
 	}
 	client, err := bench.Dial(ctx, dev, string(c.Address))

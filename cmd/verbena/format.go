@@ -55,3 +55,10 @@ func (t *benchTable) print(w io.Writer, r bench.Result) error {
 	}
 	return err
 }
+
+func plural(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(n, " ", noun)
+}

@@ -27,10 +27,16 @@ type commandLine struct {
 
 	Devices devicesCmd `cmd:"" help:"List the RDMA devices, and say why any is unusable."`
 	Bench   benchCmd   `cmd:"" help:"Measure bandwidth and latency, on this host or between two."`
+	Cat     catCmd     `cmd:"" help:"Join standard input and output to a peer's, as netcat does."`
+	Ping    pingCmd    `cmd:"" help:"Check a connection, with the protocol of rping."`
+	Stat    statCmd    `cmd:"" help:"Show the counters of your running processes."`
 
 	Run       runCmd       `cmd:"" help:"Run an unmodified verbs program on the software adapter."`
 	Env       envCmd       `cmd:"" help:"Print the environment that run gives a program."`
 	BuildLibs buildLibsCmd `cmd:"" help:"Build the libraries that run needs."`
+
+	Version    versionCmd    `cmd:"" help:"Print the version."`
+	Completion completionCmd `cmd:"" help:"Print a shell's completion script."`
 }
 
 // globals are the flags that every command takes.
