@@ -37,6 +37,9 @@ type adapter struct {
 
 func (a *adapter) iWARP() bool { return a.attrs.Transport == "iWARP" }
 
+// rxe reports whether the adapter is Linux's software one.
+func (a *adapter) rxe() bool { return a.attrs.VendorID == 0xffffff }
+
 func (a *adapter) unsupported(feature string) error {
 	return &driver.UnsupportedError{Device: a.attrs.Name, Feature: feature}
 }
@@ -137,17 +140,18 @@ func portAttrs(c *abi.PortAttr) driver.PortAttrs {
 
 // gids returns the rows of a port's table that are in use.
 func (a *adapter) gids(port int, attr *abi.PortAttr) ([]driver.GIDEntry, error) {
+	rows := make([]abi.GIDEntry, max(1, int(attr.GIDs)*a.attrs.Ports))
+	n, _ := abi.Verbs.QueryGIDs.Call(abi.Ref(a.ctx), abi.Ref(&rows[0]), len(rows), 0, abi.Sizeof[abi.GIDEntry]())
+	if int(n) < 0 {
+		return nil, a.failed("a GID query", abi.Status(n))
+	}
 	var table []driver.GIDEntry
-	c := new(abi.GIDEntry)
-	// An address has eight bits for the index.
-	for i := range min(int(attr.GIDs), 256) {
-		err := abi.Verbs.QueryGID.Do(abi.Ref(a.ctx), port, i, abi.Ref(c), 0, abi.Sizeof[abi.GIDEntry]())
-		if errors.Is(err, syscall.ENODATA) || err == nil && c.GID == [16]byte{} {
+	for _, c := range rows[:n] {
+		// An address has eight bits for the index.
+		if int(c.Port) != port || c.Index > 255 || c.GID == [16]byte{} {
 			continue
-		} else if err != nil {
-			return nil, a.failed("a GID query", err)
 		}
-		entry := driver.GIDEntry{Index: i, GID: c.GID, Type: driver.GIDType(c.Type)}
+		entry := driver.GIDEntry{Index: int(c.Index), GID: c.GID, Type: driver.GIDType(c.Type)}
 		if link, err := net.InterfaceByIndex(int(c.Interface)); err == nil {
 			entry.Interface = link.Name
 		}

@@ -195,7 +195,11 @@ func (q *cq) translate(wc *abi.WC, out *driver.Completion) bool {
 		owner.answered.Store(true)
 	}
 	if out.Kind == driver.KindReceive {
-		received(wc, owner.typ, out)
+		if received(wc, owner.typ, out); out.Flags&driver.HasInvalidated != 0 {
+			owner.send.mu.Lock()
+			owner.invalidated(out.Imm)
+			owner.send.mu.Unlock()
+		}
 	}
 	return true
 }

@@ -216,30 +216,3 @@ func (m *mr) Reregister(to driver.PD, cfg driver.MRConfig) error {
 }
 
 func (m *mr) Revoke() error { return m.dev.unsupported("revoking remote access alone") }
-
-type mw struct {
-	object
-	c   *abi.MW
-	key uint32
-}
-
-func (p *pd) NewMW(typ driver.MWType) (driver.MW, error) {
-	d, w := p.dev, new(mw)
-	if typ != driver.MWType1 && typ != driver.MWType2 {
-		return nil, driver.Invalid("there is no window type %d", typ)
-	}
-	what := fmt.Sprintf("type %d windows", typ)
-	if f := d.attrs.Features; typ == driver.MWType1 && !f.WindowsType1 || typ == driver.MWType2 && !f.WindowsType2 {
-		return nil, d.unsupported(what)
-	}
-	return made[driver.MW](w, d.create(&w.object, kindMW, func() error {
-		c, err := d.ctx.AllocMW.New(p.c, int(typ))
-		if err == nil {
-			w.c = abi.At[abi.MW](c)
-			w.key = w.c.RKey
-		}
-		return d.failed(what, err)
-	}, func() error { return d.failed("freeing a window", d.ctx.DeallocMW.Do(abi.Ref(w.c))) }, &p.object))
-}
-
-func (w *mw) Key() uint32 { return w.key }

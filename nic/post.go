@@ -68,7 +68,7 @@ func (q *qp) postChain(requests []driver.Request) (n int, err error) {
 		if taken, refused := s.submit(q.dev.adapter, abi.Addr(&q.sendWRs[0]), n, abi.Sizeof[abi.SendWR]()); refused != nil {
 			n, err = taken, refused
 		} else if bound != nil {
-			bound.Window.(*mw).c.RKey = bound.NewKey
+			q.bound(bound.Window.(*mw), bound.NewKey)
 		}
 	}
 	s.advance(n)
@@ -119,8 +119,11 @@ func (q *qp) encode(i int, r *driver.Request) error {
 	case driver.OpFetchAdd:
 		a := wr.Atomic()
 		a.Addr, a.Key, a.CompareOrAdd, slot.len = r.Remote.Addr, r.Remote.Key, r.Value, 8
-	case driver.OpSendInvalidate, driver.OpLocalInvalidate:
+	case driver.OpSendInvalidate:
 		wr.Imm = r.Remote.Key
+	case driver.OpLocalInvalidate:
+		wr.Imm = r.Remote.Key
+		q.invalidated(r.Remote.Key)
 	case driver.OpBindWindow:
 		return q.encodeBind(wr, r.Key, seq)
 	}

@@ -4,6 +4,7 @@ package nic
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math/bits"
 	"sync"
@@ -34,6 +35,7 @@ type qp struct {
 	sendWRs  []abi.SendWR
 	recvWRs  []abi.RecvWR
 	noRegion abi.MR
+	bindings map[uint32]binding // by the key's index, under send.mu
 
 	peer     atomic.Pointer[driver.Failure]
 	answered atomic.Bool
@@ -141,7 +143,22 @@ func (q *qp) release() error {
 		}
 		delete(q.groups, g)
 	}
-	err := q.quiet(func() error {
+	err := q.destroyQueues()
+	for _, all := range []bool{false, true} {
+		if errors.Is(err, driver.ErrBusy) {
+			q.closeWindows(all)
+			err = q.destroyQueues()
+		}
+	}
+	if err == nil {
+		q.sendCQ.leave(q)
+		q.recvCQ.leave(q)
+	}
+	return err
+}
+
+func (q *qp) destroyQueues() error {
+	return q.quiet(func() error {
 		if err := q.dev.adapter.destroy(abi.Verbs.DestroyQP, q.c); err != nil {
 			return q.dev.failed("freeing a QP", err)
 		}
@@ -149,11 +166,6 @@ func (q *qp) release() error {
 		q.forget()
 		return nil
 	})
-	if err == nil {
-		q.sendCQ.leave(q)
-		q.recvCQ.leave(q)
-	}
-	return err
 }
 
 func (q *qp) Num() uint32         { return q.num }
@@ -269,6 +281,9 @@ func (a *adapter) checkAttrs(attrs *driver.QPAttrs, mask driver.QPMask) error {
 // apply needs q.control.
 func (q *qp) apply(c *abi.QPAttr, mask driver.QPMask) error {
 	to := driver.QPState(c.State)
+	if q.dev.rxe() {
+		c.RetryCount = min(c.RetryCount, 6) // rxe takes 7 for no limit, so a dead peer would never be noticed
+	}
 	return q.quiet(func() error {
 		if err := abi.Verbs.ModifyQP.Do(q.c, abi.Ref(c), int(mask)); err != nil {
 			return q.dev.failed(fmt.Sprintf("a QP change to %v with %v", to, mask), err)

@@ -18,7 +18,7 @@ var Verbs struct {
 	OpenDevice     Func `c:"ibv_open_device"`
 	QueryDevice    Func `c:"ibv_query_device"`
 	QueryPort      Func `c:"ibv_query_port"`
-	QueryGID       Func `c:"_ibv_query_gid_ex"`
+	QueryGIDs      Func `c:"_ibv_query_gid_table"`
 	GetAsyncEvent  Func `c:"ibv_get_async_event"`
 	AckAsyncEvent  Func `c:"ibv_ack_async_event"`
 	AllocPD        Func `c:"ibv_alloc_pd"`
