@@ -121,6 +121,9 @@ func BenchmarkBulk(b *testing.B) {
 				}
 				checkTotal(b, c, b.N*size)
 				b.StopTimer()
+				c.mu.Lock()
+				defer c.mu.Unlock()
+				b.ReportMetric(float64(c.noticesSent+c.noticesTaken)/float64(b.N), "notices/op")
 			})
 		}
 	}

@@ -88,7 +88,7 @@ func (c *Conn) awaitsSends() bool {
 	case w.asleep != nil && (c.near || w.settling || c.room() > 0):
 		return true
 	}
-	return c.outstanding() == sendDepth || c.near && c.reader.asleep != nil
+	return c.outstanding() == sendDepth || c.staging.held > 0 || c.near && c.reader.asleep != nil
 }
 
 // conclude ends a broken stream. What the peer delivered stays readable.

@@ -109,6 +109,9 @@ func (c *Conn) flush() {
 	if c.broken || c.mute {
 		return
 	}
+	if c.heldIsDue() {
+		c.addHeld()
+	}
 	if (c.probe || c.near && c.mine != c.shown) && c.outstanding() < sendDepth {
 		c.addStatus(verbena.OpWrite)
 		c.shown, c.probe = c.mine, false
@@ -116,6 +119,14 @@ func (c *Conn) flush() {
 			c.post()
 			c.reap()
 		}
+	}
+	if s := &c.staging; s.measuring {
+		s.instant, s.measuring = c.dataDone(), false
+	}
+	// That reap may have made room. Held bytes go before any status that ends the stream.
+	if c.heldIsDue() {
+		c.flush()
+		return
 	}
 	if c.due = c.due || c.needsNotice(); c.due && c.mayNotify() {
 		c.told, c.due = c.addStatus(verbena.OpSend), false
@@ -125,7 +136,7 @@ func (c *Conn) flush() {
 		}
 	}
 	c.post()
-	if c.due && !c.armed || c.outstanding() == sendDepth && !c.armedForAll {
+	if c.due && !c.armed || (c.outstanding() == sendDepth || c.staging.held > 0) && !c.armedForAll {
 		signal(c.kick)
 	}
 }

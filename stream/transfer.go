@@ -17,6 +17,8 @@ const (
 	bulkSize = 8 << 10
 	// A Write of directSize is worth registering, which spares it the staging.
 	directSize = 128 << 10
+	// Behind holdDepth requests, smaller chunks gather into one.
+	holdDepth = 16
 	// creditSteps is how many times the peer hears of room while a window is read.
 	creditSteps = 8
 )
@@ -68,7 +70,10 @@ type staging struct {
 	used int // near only
 	want int // the size of the next chunk, at most
 	// instant says that the last chunk which found the queue empty completed inside Post.
-	instant bool
+	instant   bool
+	measuring bool // the batch will tell
+	// So many bytes at that place are written, but not posted yet.
+	held, heldAt int
 }
 
 // Write returns once p is on its way, and waits while the peer's window is full.
@@ -100,7 +105,7 @@ func (c *Conn) writeError() error {
 	return c.err
 }
 
-func (c *Conn) room() int { return c.window - int(c.mine.sent-c.peer.consumed) }
+func (c *Conn) room() int { return c.window - int(c.mine.sent-c.peer.consumed) - c.staging.held }
 
 func (c *Conn) writable() bool {
 	switch s := &c.staging; {
@@ -108,7 +113,7 @@ func (c *Conn) writable() bool {
 		return true // for writeError
 	case c.broken || c.room() == 0 || c.outstanding() > sendDepth-reservedSends:
 		return false
-	case c.near && c.outstanding() > 0:
+	case c.near && (c.outstanding() > 0 || s.held > 0):
 		return s.used+s.want <= c.window && (!s.instant || s.want < bulkSize)
 	}
 	return true
@@ -127,19 +132,18 @@ func (c *Conn) writeChunk(w *registration, done int) (int, error) {
 	if err := c.writeError(); err != nil {
 		return 0, err
 	}
-	at := int(c.mine.sent % uint64(c.window))
+	at := int((c.mine.sent + uint64(s.held)) % uint64(c.window))
 	n := min(s.want, c.room(), c.window-at)
-	idle := c.outstanding() == 0
+	idle := c.outstanding() == 0 && s.held == 0
+	c.polled = true
 
 	if idle && s.instant && w.register(c.conn.QP().PD()) {
-		c.send(w.region.Slice(done, done+n), at)
+		c.addData(w.region.Slice(done, done+n))
 		// The caller's buffer is the adapter's until then. It hardly ever waits.
-		id := c.lastData
-		if c.completed >= id {
-			return n, nil
-		}
-		if err := c.settle(func(c *Conn) bool { return c.completed >= id }); err != nil {
-			return 0, err
+		if c.flush(); !c.dataDone() {
+			if err := c.settle((*Conn).dataDone); err != nil {
+				return 0, err
+			}
 		}
 		return n, nil
 	}
@@ -149,32 +153,52 @@ func (c *Conn) writeChunk(w *registration, done int) (int, error) {
 		if idle {
 			s.used = 0
 		}
-		place, s.used = s.used, s.used+n
+		place = s.used
 	}
-	place += stagingStart
 	c.mu.Unlock()
-	copy(c.out[place:place+n], w.buf[done:])
+	copy(c.out[stagingStart+place:][:n], w.buf[done:])
 	c.mu.Lock()
 	// A CloseWrite or a notice may have come in between. The next turn sorts it out.
 	if c.mine.flags&flagFinished != 0 || c.broken || c.outstanding() == sendDepth {
 		return 0, nil
 	}
-	c.send(c.outbox.Slice(place, place+n), at)
+	s.heldAt, s.held, s.used = place-s.held, s.held+n, place+n
+	if c.outstanding() < holdDepth && s.held == n || n >= bulkSize || s.held >= limit || at+n == c.window {
+		c.addHeld()
+	}
+	if c.flush(); !c.near || c.outstanding() > 0 {
+		c.progress()
+	}
 	return n, nil
 }
 
-// send writes data at an offset of the peer's ring, and tells the peer.
-func (c *Conn) send(data verbena.Span, at int) {
-	idle := c.outstanding() == 0
-	c.add(verbena.OpWrite, data, c.remote.Slice(boardSize+at, boardSize+at+data.Len()))
+func (c *Conn) dataDone() bool { return c.completed >= c.lastData }
+
+// addData appends the write of the stream's next bytes to the batch.
+func (c *Conn) addData(data verbena.Span) {
+	c.staging.measuring = c.near && c.outstanding() == 0
+	at := boardSize + int(c.mine.sent%uint64(c.window))
+	c.add(verbena.OpWrite, data, c.remote.Slice(at, at+data.Len()))
 	c.mine.sent += uint64(data.Len())
-	c.lastData, c.polled = c.posted, true
-	c.flush()
-	if !c.near {
-		c.progress()
-	} else if idle {
-		c.staging.instant = c.completed >= c.lastData
+	c.lastData = c.posted
+}
+
+func (c *Conn) addHeld() {
+	s := &c.staging
+	c.addData(c.outbox.Slice(stagingStart+s.heldAt, stagingStart+s.heldAt+s.held))
+	s.held = 0
+}
+
+// heldIsDue reports whether the held bytes are to go now. With a near peer they
+// wait for an empty queue, which brings the stream back to plain copies.
+func (c *Conn) heldIsDue() bool {
+	depth := holdDepth
+	if c.mine.flags&flagFinished != 0 {
+		depth = sendDepth
+	} else if c.near {
+		depth = 1
 	}
+	return c.staging.held > 0 && c.outstanding() < depth
 }
 
 // A registration is the buffer of a Write, which is registered when first needed.
