@@ -166,7 +166,7 @@ func (c *Conn) Shutdown() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	err := c.await(&c.writer, func(c *Conn) bool { return c.peer.flags&(flagDrained|flagClosed) != 0 })
-	if err == nil && c.peer.flags&flagDrained == 0 && c.peer.consumed < c.mine.sent {
+	if err == nil && c.peer.flags&flagDrained == 0 && c.room() < c.window {
 		err = verbena.ErrDisconnected
 	}
 	return c.opError("shutdown", err)

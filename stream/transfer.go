@@ -16,7 +16,7 @@ const (
 	// A chunk of bulkSize is worth waiting for an empty queue, which makes it one copy.
 	bulkSize = 8 << 10
 	// A Write of directSize is worth registering, which spares it the staging.
-	directSize = 128 << 10
+	directSize = 64 << 10
 	// Behind holdDepth requests, smaller chunks gather into one.
 	holdDepth = 16
 	// creditSteps is how many times the peer hears of room while a window is read.
@@ -210,7 +210,8 @@ type registration struct {
 
 func (r *registration) register(pd *verbena.PD) bool {
 	if !r.tried && len(r.buf) >= directSize {
-		r.region, _ = pd.Register(r.buf, 0) // staging does without
+		// OnDemand spares the probe of each page, which costs as much as a copy.
+		r.region, _ = pd.Register(r.buf, verbena.OnDemand) // staging does without
 		r.tried = true
 	}
 	return r.region != nil
