@@ -3,6 +3,7 @@ package soft
 import (
 	"fmt"
 	"io"
+	"math"
 	"sync"
 	"sync/atomic"
 
@@ -26,6 +27,9 @@ type MR struct {
 func (p *PD) Alloc(size int, cfg driver.MRConfig) (driver.MR, error) {
 	if size <= 0 {
 		return nil, driver.Invalid("cannot allocate %d bytes", size)
+	}
+	if err := driver.CheckLimit("Limits.RegionSize", int(min(limits.RegionSize, math.MaxInt)), size); err != nil {
+		return nil, err
 	}
 	segment, err := mem.NewSegment(size, cfg.Access&driver.RemoteAccess != 0)
 	if err != nil {
