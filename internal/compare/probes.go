@@ -87,7 +87,7 @@ func perftest(program string, size int) probe {
 // time. It raises the number until a run lasts at least half the length asked for.
 func counted(name, method string, size int, run func(ctx context.Context, l *lab, n int) (figures, error)) probe {
 	const fewest, growth = 10, 100
-	n := max(fewest, min(1000, 16*mib/size))
+	n, pilot := max(fewest, min(1000, 16*mib/size)), true
 	return probe{name: name, method: method, run: func(ctx context.Context, l *lab, length time.Duration) (figures, error) {
 		for {
 			f, err := run(ctx, l, n)
@@ -99,8 +99,9 @@ func counted(name, method string, size int, run func(ctx context.Context, l *lab
 				perSecond /= 2 // an iteration is a round trip
 			}
 			enough := perSecond * length.Seconds()
-			longEnough := float64(n) >= enough/2
-			if n = max(fewest, int(min(enough, float64(n)*growth))); longEnough {
+			// One stall can make the short first run last long, and the peer look slow.
+			longEnough := !pilot && float64(n) >= enough/2
+			if n, pilot = max(fewest, int(min(enough, float64(n)*growth))), false; longEnough {
 				return f, nil
 			}
 		}
