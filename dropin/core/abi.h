@@ -143,6 +143,8 @@ struct vb_id {
 	X(create_ah, (struct ibv_ah *ah, struct ibv_ah_attr *attr)) \
 	X(reply_path, (struct ibv_grh *grh, struct ibv_ah_attr *attr)) \
 	X(query_mlx5, (struct mlx5dv_context *attr)) \
+	X(query_caps, (void *in, size_t in_size, void *out, size_t out_size)) \
+	X(pd_number, (struct ibv_pd *pd, uint32_t *number)) \
 	X(pipeline_qp, (struct ibv_qp *qp)) \
 	X(cancel_sends, (struct ibv_qp *qp, uint64_t id)) \
 	X(create_mkey, (struct mlx5dv_mkey *mkey, struct mlx5dv_mkey_init_attr *attr)) \

@@ -43,6 +43,31 @@ func vb_query_mlx5(out *C.struct_mlx5dv_context) C.int {
 	return 0
 }
 
+// Of the commands that need no PD, the adapter has only the query of capabilities.
+//
+//export vb_query_caps
+func vb_query_caps(in unsafe.Pointer, inSize C.size_t, out unsafe.Pointer, outSize C.size_t) C.int {
+	if inSize < mlx5.HeaderSize || outSize < mlx5.HeaderSize {
+		return C.EINVAL
+	}
+	query, reply := mlx5.Input(unsafe.Slice((*byte)(in), inSize)), mlx5.Output(unsafe.Slice((*byte)(out), outSize))
+	if query.Command() != mlx5.CmdQueryCaps {
+		return C.EOPNOTSUPP
+	}
+	// The other pages are about features that are absent, as their zeros say.
+	clear(reply)
+	if _, known := query.CapsPage(); known {
+		device.Keys().Command(0, query, reply)
+	}
+	return pick[C.int](reply.Err() != nil, C.EREMOTEIO)
+}
+
+//export vb_pd_number
+func vb_pd_number(pd *C.struct_ibv_pd, number *C.uint32_t) C.int {
+	*number = C.uint32_t(find[*domain](pd).PD.(driver.Commander).Number())
+	return 0
+}
+
 // Any credential that was wrapped under the import key is good.
 //
 //export vb_check_credential

@@ -124,7 +124,7 @@ func vb_create_srq(c *C.struct_ibv_srq, a *C.struct_ibv_srq_attr) C.int {
 	srq := &sharedQueue{}
 	o := &object{value: srq, rank: rankQueue}
 	var err error
-	srq.SRQ, err = find[*domain](c.pd).NewSRQ(driver.SRQConfig{Depth: int(a.max_wr), SGEs: max(1, int(a.max_sge)), Owner: o})
+	srq.SRQ, err = find[*domain](c.pd).NewSRQ(driver.SRQConfig{Depth: max(1, int(a.max_wr)), SGEs: max(1, int(a.max_sge)), Owner: o})
 	if err != nil {
 		return errno(err)
 	}

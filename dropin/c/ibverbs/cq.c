@@ -146,7 +146,7 @@ static int check_cq_attr(struct ibv_context *context, const struct ibv_cq_init_a
 	if (flags & ~(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) ||
 	    attr->wc_flags & ~(uint64_t)(IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP))
 		return EOPNOTSUPP;
-	return 0;
+	return vb_check_alloc_type("MLX_CQ_ALLOC_TYPE");
 }
 
 static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)

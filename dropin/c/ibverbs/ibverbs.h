@@ -14,6 +14,9 @@ void vb_memory_ops(struct verbs_context *verbs);
 void vb_cq_ops(struct verbs_context *verbs);
 void vb_qp_ops(struct verbs_context *verbs);
 
+/* Returns ENOMEM if the named mlx5 variable demands huge pages of a host that has none. */
+int vb_check_alloc_type(const char *variable);
+
 int vb_batch_init(struct vb_qp *qp);
 void vb_batch_free(struct vb_qp *qp);
 

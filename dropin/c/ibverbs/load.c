@@ -6,7 +6,9 @@
 #include <link.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
 
@@ -14,6 +16,7 @@
 #include "ibverbs.h"
 
 #define CORE_FILE "libverbena-core.so"
+#define AT_RANDOM_SIZE 16
 #define STOP_PATIENCE_S 1
 
 /* Without the preload, the libraries still serve a program that has no signal handlers. */
@@ -53,6 +56,9 @@ static void *open_copy(void)
 		return NULL;
 	}
 	close(from);
+	/* Go seeds itself from these bytes, which siblings share. The C library is done with them. */
+	if (getrandom((void *)getauxval(AT_RANDOM), AT_RANDOM_SIZE, 0) < 0)
+		complain("cannot seed the adapter after a fork", strerror(errno));
 	/* dlopen also goes by name, and an ancestor's copy may have had this number. */
 	memset(slashes, '/', sizeof(slashes));
 	snprintf(name, sizeof(name), "/proc/self/fd/%.*s%d", (int)(verbena_generation % sizeof(slashes)), slashes, to);

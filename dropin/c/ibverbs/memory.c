@@ -1,6 +1,10 @@
 /* Protection domains, regions, windows and device memory. */
+#include <sys/mman.h>
+
 #include "ibverbs.h"
 
+#define HUGE_PAGE_LOG 21
+#define HUGE_PAGE (1 << HUGE_PAGE_LOG)
 #define MAX_DM_LOG_ALIGN 12
 
 static struct ibv_pd *new_pd(struct ibv_context *context, struct ibv_pd *base)
@@ -179,6 +183,22 @@ static struct ibv_mr *reg_dm_mr(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t o
 	if (mr)
 		mr->addr = NULL;
 	return mr;
+}
+
+/* The adapter's queues are never on huge pages, but a program that insists on
+ * them fails where it would with the card. */
+int vb_check_alloc_type(const char *variable)
+{
+	const char *type = getenv(variable);
+	void *page;
+
+	if (!type || strcasecmp(type, "HUGE"))
+		return 0;
+	page = mmap(NULL, HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_HUGETLB | HUGE_PAGE_LOG << MAP_HUGE_SHIFT, -1, 0);
+	if (page == MAP_FAILED)
+		return ENOMEM;
+	munmap(page, HUGE_PAGE);
+	return 0;
 }
 
 /* An import is a second name for an object. Destroying either name destroys the object. */

@@ -17,7 +17,7 @@ static int check_qp_attr(const struct ibv_qp_init_attr_ex *attr)
 	if (attr->comp_mask & ~known || (attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS && attr->create_flags) ||
 	    (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && attr->send_ops_flags & ~ops))
 		return EOPNOTSUPP;
-	return attr->comp_mask & IBV_QP_INIT_ATTR_PD && attr->pd ? 0 : EINVAL;
+	return attr->comp_mask & IBV_QP_INIT_ATTR_PD && attr->pd ? vb_check_alloc_type("MLX_QP_ALLOC_TYPE") : EINVAL;
 }
 
 struct ibv_qp *verbena_create_qp(struct ibv_qp_init_attr_ex *attr, bool extended)
@@ -151,7 +151,7 @@ static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv
 
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
 {
-	struct ibv_srq *srq = vb_new(sizeof(*srq));
+	struct ibv_srq *srq = vb_code(vb_check_alloc_type("MLX_SRQ_ALLOC_TYPE")) ? NULL : vb_new(sizeof(*srq));
 
 	if (!srq)
 		return NULL;

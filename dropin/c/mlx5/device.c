@@ -10,6 +10,7 @@ bool mlx5dv_is_supported(struct ibv_device *)
 	return true;
 }
 
+/* Programs that use keys must ask for DevX, so that is granted. They get no DevX objects. */
 struct ibv_context *mlx5dv_open_device(struct ibv_device *device, struct mlx5dv_context_attr *attr)
 {
 	if (attr && (attr->comp_mask || attr->flags & ~MLX5DV_CONTEXT_FLAGS_DEVX))
@@ -20,6 +21,20 @@ struct ibv_context *mlx5dv_open_device(struct ibv_device *device, struct mlx5dv_
 int mlx5dv_query_device(struct ibv_context *, struct mlx5dv_context *attr)
 {
 	return vb_code(VB_ASK(query_mlx5, attr));
+}
+
+int mlx5dv_devx_general_cmd(struct ibv_context *, const void *in, size_t in_size, void *out, size_t out_size)
+{
+	return vb_code(VB_ASK(query_caps, (void *)in, in_size, out, out_size));
+}
+
+/* The other kinds of object would expose rings and doorbells. */
+int mlx5dv_init_obj(struct mlx5dv_obj *obj, uint64_t kinds)
+{
+	if (kinds != MLX5DV_OBJ_PD)
+		return vb_code(EOPNOTSUPP);
+	obj->pd.out->comp_mask = 0;
+	return vb_code(VB_CALL(obj->pd.in, pd_number, obj->pd.in, &obj->pd.out->pdn));
 }
 
 /* The options are about the format of a ring that only the adapter sees. */

@@ -178,6 +178,27 @@ static void fork_after_use(void)
 	}
 }
 
+/* Siblings that drew the same numbers would be taken for each other. */
+static void forks_draw_their_own_numbers(void)
+{
+	struct ibv_context *context = open_device();
+	uint32_t ranges[8], repeats = 0;
+
+	for (int i = 0; i < 8; i++) {
+		int socket;
+		pid_t child = split(&socket);
+
+		if (!child) {
+			ranges[i] = new_end(context).qp->qp_num >> 14;
+			_exit(write(socket, &ranges[i], sizeof(*ranges)) < 0);
+		}
+		CHECK(read(socket, &ranges[i], sizeof(*ranges)) == sizeof(*ranges) && status_of(child) == 0);
+		for (int j = 0; j < i; j++)
+			repeats += ranges[j] == ranges[i];
+	}
+	CHECK(repeats < 3);
+}
+
 static int listen_on_7471(void)
 {
 	struct sockaddr_in any = { .sin_family = AF_INET, .sin_port = htons(7471) };
@@ -343,5 +364,6 @@ static void fault_handler_after_load(void)
 
 MAIN(TEST(handler_before_load), TEST(handler_after_load), TEST(sigwait_gets_signals), TEST(no_preemption_signals),
      TEST(waits_can_be_ended), TEST(file_limit_stays), TEST(fork_before_use), TEST(fork_after_use),
-     TEST(fork_keeps_no_socket), TEST(spins_on_memory), TEST(exits_at_once), TEST(exits_without_cleanup),
+     TEST(forks_draw_their_own_numbers), TEST(fork_keeps_no_socket),
+     TEST(spins_on_memory), TEST(exits_at_once), TEST(exits_without_cleanup),
      TEST(exits_from_handler), TEST(buffer_unmapped), TEST(fault_handler_after_load))
