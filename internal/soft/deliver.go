@@ -90,7 +90,9 @@ func (run *delivery) take(from *link.Source, h *roce.Header, payload []byte) {
 	q.traffic.packetsReceived++
 	if !q.answered {
 		q.answered, q.kin = true, from.Kin || !onNetwork(from.Kind)
-		if run.established = state == driver.StateRTR; run.established {
+		// In any state, the first packet stands in for an RTU that was lost.
+		run.established = q.typ == driver.RC
+		if state == driver.StateRTR {
 			q.dev.event(driver.EventEstablished, q.owner)
 		}
 	}

@@ -164,30 +164,18 @@ func (r *request) accept(ctx context.Context, qp driver.QP, p *Params) error {
 	if err := id.agree(p); err != nil {
 		return err
 	}
-	// The QP waits in RTR, where its first packet can stand in for the RTU.
-	if err := id.move(qp, driver.StateRTR); err != nil {
+	// The dialer's first message can be polled, and answered, before Accept returns.
+	if err := id.move(qp, driver.StateRTR, driver.StateRTS); err != nil {
 		return err
 	}
 	err := id.reply(p)
 	if err == nil {
 		_, err = id.m.wait(ctx, r.next)
 	}
-	if err == nil {
-		err = id.move(qp, driver.StateRTS)
-		// If the dialer's first request broke the QP, its completions tell of that.
-		if err != nil && broken(qp) {
-			return nil
-		}
-	}
 	if err != nil {
 		breakQP(qp)
 	}
 	return err
-}
-
-func broken(qp driver.QP) bool {
-	attrs, err := qp.Query()
-	return err == nil && attrs.State == driver.StateError
 }
 
 func (r *request) Reject(data []byte) error {
