@@ -58,12 +58,12 @@ const (
 )
 
 // PoolConfig sizes the pool that QPs with QPConfig.Pooled borrow their queue
-// memory from. Sizes are in bytes, and zero values are defaults.
+// memory from. Sizes are in bytes.
 type PoolConfig struct {
-	Unit int           // the step in which the pool grows and shrinks
-	Min  int           // free memory that it keeps; negative keeps all
+	Unit int           // the step in which the pool grows and shrinks; 64 KiB by default
+	Min  int           // free memory that it keeps, 1 MiB by default; negative keeps all
 	Max  int           // the limit on its size; by default there is none
-	Age  time.Duration // how long a queue is idle before it gives its pages back
+	Age  time.Duration // how long an idle queue keeps its pages; a second by default
 }
 
 // Faults are failures that the software adapter brings on itself, so that a

@@ -42,7 +42,8 @@ func (pd *PD) NewWindow(typ WindowType) (*Window, error) {
 // earlier Remotes go stale; there are 256 keys, used in turn.
 //
 // The region needs WindowBind, and LocalWrite if the window allows writes or
-// atomics. Otherwise the request completes with StatusWindowBind.
+// atomics, and must not be ZeroBased; only a type 2 window may be. Otherwise the
+// request completes with StatusWindowBind.
 func (w *Window) Bind(s Span, access Access) (Request, Remote, error) {
 	r := s.region()
 	var err error
