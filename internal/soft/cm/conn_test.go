@@ -22,13 +22,13 @@ func wantErr(t testing.TB, got, want error) {
 	}
 }
 
-func wantRejected(t testing.TB, err error, reason int) *driver.RejectError {
+func wantRejected(t testing.TB, err error, reason int) (data []byte) {
 	t.Helper()
 	rej, ok := errors.AsType[*driver.RejectError](err)
 	if !ok || rej.Reason != reason {
 		t.Fatalf("got %v, want a rejection with reason %d", err, reason)
 	}
-	return rej
+	return rej.Data
 }
 
 func padded(s string, n int) []byte { return append([]byte(s), make([]byte, n-len(s))...) }
@@ -178,8 +178,8 @@ func TestRefusals(t *testing.T) {
 		wantErr(t, r.Reject(make([]byte, driver.MaxRejectData+1)), driver.ErrLimit)
 		wantErr(t, r.Reject([]byte("busy")), nil)
 		wantErr(t, r.Reject(nil), driver.ErrInvalid)
-		if rej := wantRejected(t, (<-dialed).err, mad.RejectConsumer); !bytes.Equal(rej.Data, padded("busy", driver.MaxRejectData)) {
-			t.Errorf("rejected with %q", rej.Data)
+		if data := wantRejected(t, (<-dialed).err, mad.RejectConsumer); !bytes.Equal(data, padded("busy", driver.MaxRejectData)) {
+			t.Errorf("rejected with %q", data)
 		}
 		wantErr(t, (<-a.dial(t.Context(), driver.ConnParams{Data: make([]byte, driver.MaxConnectData+1)})).err, driver.ErrLimit)
 		_, err := b.m.Listen(server, 0)

@@ -47,7 +47,7 @@ type ID struct {
 	transaction       uint64
 	localID, remoteID uint32
 	qpn, remoteQPN    uint32
-	psn, remotePSN    uint32
+	psn, remotePSN    uint32 // each side picks the first PSN that it will receive
 
 	space, port, remotePort uint16
 

@@ -158,7 +158,8 @@ func TestRequestFromLinux(t *testing.T) {
 		}
 		b.inject(addrA, mad.Message{Kind: mad.RTU, LocalID: rep.RemoteID, RemoteID: rep.LocalID})
 		y := <-accepted
-		if r := y.qp.rtr; r.DestQPN != 0x21 || r.RecvPSN != 0xe62804 || r.PathMTU != 1024 || y.RemoteAddr().Port() != 0xce18 {
+		// In the capture, the listener's first request has the PSN of the dialer's REQ.
+		if r := y.qp.rtr; r.DestQPN != 0x21 || y.qp.rts.SendPSN != 0xe62804 || r.RecvPSN != rep.PSN || r.PathMTU != 1024 || y.RemoteAddr().Port() != 0xce18 {
 			t.Errorf("connected with %+v to %v", r, y.RemoteAddr())
 		}
 	})

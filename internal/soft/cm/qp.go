@@ -62,14 +62,14 @@ func (id *ID) QPAttrs(to driver.QPState) (driver.QPAttrs, driver.QPMask, error) 
 	case !known:
 		return a, 0, driver.Invalid("the peer's QP is not known yet")
 	case to == driver.StateRTR:
-		a.Address, a.PathMTU, a.DestQPN, a.RecvPSN = id.route.address(), mad.MTUBytes(id.mtu), id.remoteQPN, id.remotePSN
+		a.Address, a.PathMTU, a.DestQPN, a.RecvPSN = id.route.address(), mad.MTUBytes(id.mtu), id.remoteQPN, id.psn
 		mask |= driver.MaskAddress | driver.MaskPathMTU | driver.MaskDestQPN | driver.MaskRecvPSN
 		if id.typ != driver.UC {
 			a.ResponderDepth, a.MinRNRTimer = id.responderDepth, minRNRTimer
 			mask |= driver.MaskResponderDepth | driver.MaskMinRNRTimer
 		}
 	default:
-		a.SendPSN = id.psn
+		a.SendPSN = id.remotePSN
 		mask |= driver.MaskSendPSN
 		if id.typ != driver.UC {
 			a.ReadDepth, a.Timeout, a.RetryCount, a.RNRRetry = id.readDepth, id.timeout, id.retryCount, id.rnrRetry
