@@ -14,8 +14,9 @@ import (
 	"github.com/verbena-rdma/verbena/internal/mad"
 )
 
-// Offsets in a packet to QP 1.
+// Offsets in a packet. All but the first are for a packet to QP 1.
 const (
+	destQPAt      = 4 // in the low 24 bits of a word
 	madKindAt     = madAt + 16
 	localCommAt   = madAt + 24 // the request's ID in a SIDR reply
 	remoteCommAt  = madAt + 28

@@ -1,7 +1,6 @@
 package host
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
 
@@ -12,11 +11,8 @@ import (
 	"github.com/verbena-rdma/verbena/internal/roce"
 )
 
-// Offsets in a packet.
-const (
-	destQPAt = 4 // a word whose low 24 bits are the QP number
-	madAt    = roce.BTHLen + 8
-)
+// madAt is where the payload of a packet to QP 1 starts.
+const madAt = roce.BTHLen + 8
 
 // A port is this device's socket on the RoCE port of an address, which it may share.
 type port struct {
@@ -93,7 +89,7 @@ func (p *port) close() {
 func (p *port) Deliver(from *link.Source, packets [][]byte) {
 	f, kept := p.f, 0
 	for i, packet := range packets {
-		qpn := binary.BigEndian.Uint32(packet[destQPAt:]) & qpnMask
+		qpn := roce.DestQP(packet)
 		if f.lots.owned[lotOf(qpn)].Load() || !p.divert(from, qpn, packets[i:i+1]) {
 			packets[kept] = packet
 			kept++

@@ -30,20 +30,17 @@ func (n *Node) newInbound(c *conn, ring *ring, peer uint64) *inbound {
 	return in
 }
 
-// receive acts on up to limit messages, and reports whether one was the doorbell.
-// An error ends the channel.
-func (in *inbound) receive(limit int) (bell bool, err error) {
+// receive acts on up to limit messages, and reports whether there were any. Each
+// counts as the doorbell, which may have found the socket full. An error ends the channel.
+func (in *inbound) receive(limit int) (woke bool, err error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	for range limit {
 		m, file, err := in.conn.receive()
 		switch {
 		case errors.Is(err, unix.EAGAIN):
-			return bell, nil
-		case err != nil:
-		case m.op == opBell:
-			bell = true
-			in.rings.heat(&in.reader)
+			return woke, nil
+		case err != nil, m.op == opBell:
 		case m.op == opSegment && in.segments[m.arg] == nil:
 			in.mapSegment(m.arg, file)
 		case m.op == opForget:
@@ -54,10 +51,12 @@ func (in *inbound) receive(limit int) (bell bool, err error) {
 		closeFile(file)
 		if err != nil {
 			in.conn.cut()
-			return bell, err
+			return woke, err
 		}
+		woke = true
+		in.rings.heat(&in.reader)
 	}
-	return bell, nil
+	return woke, nil
 }
 
 // mapSegment maps what it safely can. The rest is reached by packets.
@@ -98,7 +97,7 @@ func (in *inbound) takeGrant(b []byte) bool {
 	m := in.pin(g.segment)
 	if m == nil {
 		// Its memfd may be in the socket still, behind a doorbell that a sleeper needs.
-		if bell, _ := in.receive(maxSegments); bell {
+		if woke, _ := in.receive(maxSegments); woke {
 			in.rings.wake()
 		}
 		if m = in.pin(g.segment); m == nil {

@@ -36,9 +36,9 @@ type Config struct {
 type Node struct {
 	*Rings
 	*Names
-	events *events.Set
-	lost   func()
-	log    *slog.Logger
+	events    *events.Set
+	afterLoss func()
+	log       *slog.Logger
 
 	// serving is held while peers are admitted or buried, which calls the Handler.
 	serving   sync.Mutex
@@ -59,7 +59,7 @@ func Open(cfg Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{Rings: NewRings(cfg.Events.Nudge), Names: names, events: cfg.Events, lost: cfg.Lost, log: cfg.Log, lastID: selfPeer}
+	n := &Node{Rings: NewRings(cfg.Events.Nudge), Names: names, events: cfg.Events, afterLoss: cfg.Lost, log: cfg.Log, lastID: selfPeer}
 	n.forwarded = cfg.Forwarded
 	n.serving.Lock()
 	defer n.serving.Unlock()
@@ -282,7 +282,7 @@ func (n *Node) bury(p *Peer) {
 	p.close()
 	n.log.Debug("lost a shared-memory peer", "pid", p.out.pid, "peer", p.id)
 	n.handler.PeerLost(p.id)
-	n.lost()
+	n.afterLoss()
 }
 
 // Close ends every channel and gives up every name. Peers still get the packets

@@ -91,10 +91,13 @@ func (w *writer) starve(n int) bool {
 	return w.rings.asleep.Load() && w.awaitRoom()
 }
 
-// awaitRoom asks for the doorbell, and reports whether there is room already.
+// awaitRoom reports whether there is room by now, and if not asks for the doorbell.
 func (w *writer) awaitRoom() bool {
-	w.ring.starved.Store(1)
 	_, dataEnd := w.place(w.wanted)
+	if w.lookForRoom(dataEnd) {
+		return true
+	}
+	w.ring.starved.Store(1)
 	return w.lookForRoom(dataEnd)
 }
 
