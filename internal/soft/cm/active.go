@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net/netip"
+	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/link"
@@ -14,6 +15,7 @@ import (
 const (
 	defaultPKey   = 0xffff
 	permissiveLID = 0xffff
+	knockPause    = 10 * time.Millisecond
 )
 
 // Connect asks the resolved destination for a connection or, with type UD, for
@@ -48,7 +50,7 @@ func (id *ID) request(p Params) (req mad.Message, err error) {
 	header := mad.IPHeader{From: netip.AddrPortFrom(r.local, id.port), To: r.remote}
 	req.Data = append(header.Append(make([]byte, 0, mad.IPHeaderSize+len(p.Data))), p.Data...)
 
-	id.state, id.psn = finding, newPSN()
+	id.state, id.psn, id.knocks = finding, newPSN(), p.Knocks
 	id.readDepth, id.responderDepth, id.retryCount = p.ReadDepth, p.ResponderDepth, min(p.RetryCount, 7)
 	id.take(&p)
 	id.describe(&req, &p)
@@ -75,12 +77,27 @@ func (id *ID) findInBackground(req mad.Message, fresh bool) {
 	m.lookups.Go(func() {
 		path, err := m.find(m.ctx, local, s, fresh)
 		m.mu.Lock()
-		if ev := id.found(path, err, req, fresh); ev.Err != nil {
+		if errors.Is(err, link.ErrNoListener) && id.knocks > 0 {
+			id.knockAgain(req)
+		} else if ev := id.found(path, err, req, fresh); ev.Err != nil {
 			id.emit(ev)
 			// A handler may close the device, which waits for this goroutine.
 			go func() { m.mu.Lock(); m.unlockAndDeliver() }()
 		}
 		m.mu.Unlock()
+	})
+}
+
+// knockAgain repeats, after a pause, a request that found no listener.
+func (id *ID) knockAgain(req mad.Message) {
+	id.knocks--
+	id.state = finding
+	time.AfterFunc(knockPause, func() {
+		id.m.mu.Lock()
+		defer id.m.mu.Unlock()
+		if !id.closed {
+			id.findInBackground(req, true)
+		}
 	})
 }
 
@@ -134,10 +151,14 @@ func (id *ID) findAgain() {
 // notThere handles a peer that has no such listener. It may have had one when
 // the fabric cached its path.
 func (id *ID) notThere() {
-	if id.wait.fresh {
-		id.fail(id.noListener())
-	} else {
+	switch x := id.wait; {
+	case !x.fresh:
 		id.findAgain()
+	case id.knocks > 0:
+		id.end()
+		id.knockAgain(x.msg)
+	default:
+		id.fail(id.noListener())
 	}
 }
 

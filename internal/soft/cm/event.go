@@ -54,6 +54,8 @@ type Params struct {
 	// QKey is that of a SIDR reply; rdma_accept gives DatagramQKey.
 	QKey             uint32
 	SRQ, FlowControl bool
+	// Knocks is how many more times Connect tries, 10 ms apart, while nothing listens.
+	Knocks uint8
 }
 
 // A Handler receives the events of IDs, one at a time. It may call their

@@ -58,6 +58,7 @@ type ID struct {
 	readDepth, responderDepth uint8
 	timeout                   uint8
 	retryCount, rnrRetry      uint8
+	knocks                    uint8
 }
 
 // A binding is a port claimed from the fabric.
