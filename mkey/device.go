@@ -41,9 +41,9 @@ func openDevice(pd *verbena.PD, kind Kind) (*device, error) {
 		out.Caps(page, &d.caps)
 	}
 	switch c := &d.caps; {
-	case kind.encrypts() && !(c.Crypto && (c.XTSLittleEndian || c.XTSBigEndian)):
+	case kind.encrypts() && (!c.Crypto || !c.XTSLittleEndian && !c.XTSBigEndian):
 		return nil, d.lacks("keys that encrypt")
-	case kind.signs() && !(c.Signature && c.CRC32C):
+	case kind.signs() && (!c.Signature || !c.CRC32C):
 		return nil, d.lacks("keys with signatures")
 	}
 	return d, nil

@@ -35,7 +35,7 @@ func TestWaysToEndAccess(t *testing.T) {
 	}
 	for name, finish := range map[string]func(x exposed) error{
 		"reset":        func(x exposed) error { return x.Reset() },
-		"close":        func(x exposed) error { return x.Key.Close() },
+		"close":        func(x exposed) error { return x.Close() },
 		"close region": func(x exposed) error { return x.region.Close() },
 		"invalidate":   func(x exposed) error { return x.do(x.Invalidate()) },
 		"remote invalidate": func(x exposed) error {

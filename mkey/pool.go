@@ -227,8 +227,10 @@ func (p *Pool) Put(keys ...*Key) error {
 	}
 	c := p.cache()
 	c.mu.Lock()
-	for _, k := range keys {
-		c.keys = append(c.keys, k)
+	if len(keys) == 1 { // spares the usual case a call
+		c.keys = append(c.keys, keys[0])
+	} else {
+		c.keys = append(c.keys, keys...)
 	}
 	if len(c.keys) > p.cacheSize {
 		p.spare.mu.Lock()

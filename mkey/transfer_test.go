@@ -100,7 +100,7 @@ func transfers(t *rapid.T, a, b end) {
 	is(t, k.Check())
 
 	// A peer's bad signature is known by the time that it could say it is done.
-	if w := c.Signature.Wire; w.Signed() && !(w.Type.IsDIF() && c.HasCrypto) {
+	if w := c.Signature.Wire; w.Signed() && (!w.Type.IsDIF() || !c.HasCrypto) {
 		copy(plain.Bytes(), c.Wire)
 		plain.Bytes()[rapid.IntRange(0, len(c.Wire)-1).Draw(t, "flip")] ^= 1
 		is(t, b.do(write(plain, span.Remote())))
@@ -114,7 +114,8 @@ func ownReceives(pd *verbena.PD) *verbena.ConnConfig {
 	return &verbena.ConnConfig{QP: verbena.QPConfig{RecvCQ: must(pd.Device().NewCQ(verbena.CQConfig{}))}}
 }
 
-func TestAnyLayoutMTUAndLoss(t *testing.T) {
+// overLossyLinks runs check over simulated links of any MTU that lose, repeat and reorder packets.
+func overLossyLinks(t *testing.T, check func(t *rapid.T, a, b end)) {
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
 			network := sim.NewNetwork(sim.Config{
@@ -123,8 +124,44 @@ func TestAnyLayoutMTUAndLoss(t *testing.T) {
 			a, b := connect(simulated(t, network, "10.0.0.1"), simulated(t, network, "10.0.0.2"), ownReceives)
 			rate := rapid.SampledFrom([]float64{0.05, 0.02, 0}).Draw(t, "fault rate")
 			network.SetFaults(faults.Config{Drop: rate, Duplicate: rate, Reorder: rate, Seed: rapid.Uint64().Draw(t, "seed")})
-			transfers(t, a, b)
+			check(t, a, b)
 		})
+	})
+}
+
+func TestAnyLayoutMTUAndLoss(t *testing.T) { overLossyLinks(t, transfers) }
+
+// The same keys carry new data each time, so a register left by a resend or an earlier pass would show.
+func TestChainUnderLoss(t *testing.T) {
+	overLossyLinks(t, func(t *rapid.T, a, b end) {
+		chain, sizes := must(mkey.NewChain(a.PD)), rapid.SliceOfN(rapid.IntRange(1, 9000), 1, 5).Draw(t, "sizes")
+		data, plain := make([]byte, 5*9000), b.span(make([]byte, 5*9000+4))
+		var pushes, pulls, fills []verbena.Request
+		var last *mkey.Key
+		n := 0
+		for i, size := range sizes {
+			k, span := a.key(t, mkey.Config{Spans: a.spans(data[n : n+size]), CRC: &mkey.CRC{Chain: chain, First: i == 0, Last: i == len(sizes)-1}})
+			part := plain.Slice(n, n+span.Len())
+			pushes, pulls = append(pushes, write(span, part.Remote())), append(pulls, read(part, span.Remote()))
+			fills, last, n = append(fills, write(part, span.Remote())), k, n+size
+		}
+		for pass := range byte(6) {
+			fresh := keyref.Bytes(pass, n)
+			want := keyref.Sign(&mlx5.SigDomain{Type: mlx5.TransactionCRC32C, Seed: 0xffffffff}, fresh)
+			switch copy(data, fresh); pass % 3 {
+			case 0:
+				is(t, a.do(pushes...))
+			case 1:
+				is(t, b.do(pulls...))
+			default:
+				clear(data)
+				copy(plain.Bytes(), want)
+				is(t, b.do(fills...))
+			}
+			equal(t, plain.Bytes()[:n+4], want)
+			equal(t, data[:n], fresh)
+			is(t, last.Check())
+		}
 	})
 }
 

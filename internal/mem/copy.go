@@ -43,11 +43,33 @@ func Guard() bool { return debug.SetPanicOnFault(true) }
 func Recover(guard bool, faulted *bool) {
 	debug.SetPanicOnFault(guard)
 	if r := recover(); r != nil {
-		if _, isFault := r.(interface{ Addr() uintptr }); !isFault {
-			panic(r)
-		}
+		mustBeFault(r)
 		*faulted = true
 	}
+}
+
+func mustBeFault(r any) {
+	if _, isFault := r.(interface{ Addr() uintptr }); !isFault {
+		panic(r)
+	}
+}
+
+// TryCopy is Copy, or CopyInOrder, under a Guard of its own, and reports whether
+// it met no fault. It is cheaper than the general form, which small messages notice.
+func TryCopy(dst, src []byte, inOrder bool) (ok bool) {
+	guard := Guard()
+	defer func() {
+		debug.SetPanicOnFault(guard)
+		if !ok {
+			mustBeFault(recover())
+		}
+	}()
+	if inOrder {
+		CopyInOrder(dst, src)
+	} else {
+		Copy(dst, src)
+	}
+	return true
 }
 
 // Addr returns the address of b's first byte.

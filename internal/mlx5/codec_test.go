@@ -230,7 +230,7 @@ func FuzzWQE(f *testing.F) {
 		for _, block := range v.Expect.Ring {
 			w = append(w, block.Hex...)
 		}
-		f.Add(w, uint16(v.Queue.PI))
+		f.Add(w, v.Queue.PI)
 	}
 	f.Fuzz(func(t *testing.T, b []byte, counter uint16) {
 		ring := newRing(2 * PageSize)

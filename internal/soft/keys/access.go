@@ -40,7 +40,10 @@ type Access struct {
 // Open checks a whole transfer of n > 0 bytes. If it returns nil, the caller
 // must Close a; until then a region cannot be removed, replaced or revoked.
 func (t *Table) Open(a *Access, key uint32, addr, n uint64, r Right, u User) *Fault {
-	reg := t.pinRegion(key)
+	reg := t.regions.get(key)
+	if reg != nil && !reg.pin() {
+		reg = t.pinRegion(key)
+	}
 	if reg == nil {
 		*a = Access{addr: addr, n: n, table: t, user: u, id: key, right: r}
 		return a.openKey()
@@ -85,16 +88,30 @@ func (a *Access) Close() {
 // Read fills dst with the transfer's bytes from off on, at any boundaries. A
 // repeat gives the same bytes as before, and enters no CRC again.
 func (a *Access) Read(dst []byte, off uint64, repeat bool) *Fault {
-	op := opRead
-	if repeat {
-		op = opRepeat
+	switch {
+	case a.plain != nil && within(off, uint64(len(dst)), a.n):
+		return memoryFault(!mem.TryCopy(dst, a.plain[off:], false))
+	case repeat:
+		return a.move(opRepeat, dst, off, nil)
 	}
-	return a.move(op, dst, off, nil)
+	return a.move(opRead, dst, off, nil)
 }
 
 // Write stores src as the transfer's bytes from off on. Calls come in order,
 // each byte once, with one Carry. The transfer's last bytes are stored last.
-func (a *Access) Write(src []byte, off uint64, c *Carry) *Fault { return a.move(opWrite, src, off, c) }
+func (a *Access) Write(src []byte, off uint64, c *Carry) *Fault {
+	if n := uint64(len(src)); a.plain != nil && within(off, n, a.n) {
+		return memoryFault(!mem.TryCopy(a.plain[off:off+n], src, off+n == a.n))
+	}
+	return a.move(opWrite, src, off, c)
+}
+
+func memoryFault(faulted bool) *Fault {
+	if faulted {
+		return faultMemory
+	}
+	return nil
+}
 
 // Finish ends a transfer that turned out to have only end bytes.
 func (a *Access) Finish(end uint64, c *Carry) *Fault {
@@ -126,17 +143,11 @@ func (a *Access) move(op operation, b []byte, off uint64, c *Carry) *Fault {
 
 func (a *Access) moveGuarded(op operation, b []byte, off uint64, c *Carry) (f *Fault, faulted bool) {
 	defer mem.Recover(mem.Guard(), &faulted)
-	switch {
-	case a.key != nil:
-		f = a.moveKey(op, b, off, c)
-	case a.plain == nil:
-		a.moveVector(op, b, off)
-	case op != opWrite:
-		mem.Copy(b, a.plain[off:])
-	default:
-		store(a.plain[off:][:len(b)], b, off+uint64(len(b)) == a.n)
+	if a.key != nil {
+		return a.moveKey(op, b, off, c), false
 	}
-	return f, false
+	a.moveVector(op, b, off)
+	return nil, false
 }
 
 // store copies between slices of one length.

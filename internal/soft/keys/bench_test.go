@@ -4,6 +4,7 @@ import (
 	"hash/crc32"
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/mlx5"
 	"github.com/verbena-rdma/verbena/internal/testenv/keyref"
 	"github.com/verbena-rdma/verbena/internal/xts"
@@ -18,6 +19,9 @@ func (r rig) readOnce(key uint32, dst []byte) {
 }
 
 func TestDataPathAllocatesNothing(t *testing.T) {
+	if mem.Race {
+		t.Skip("transforms work on private copies under the race detector")
+	}
 	buf := make([]byte, 4096)
 	r, umrs := fuzzRig(t, buf)
 	region, dst := r.region(0, buf), make([]byte, 2080)

@@ -19,16 +19,17 @@ type checksum struct {
 
 func (c *checksum) update(b []byte) {
 	if c != nil {
-		c.reg = c.typ.Update(c.reg, b)
+		c.reg = c.typ.Update(c.reg, mem.Unwatched(b))
 	}
 }
 
 func (c *checksum) copy(dst, src []byte) {
-	if c != nil {
+	if c != nil && !mem.Race {
 		c.reg = c.typ.Copy(dst, src, c.reg)
-	} else {
-		mem.Copy(dst, src)
+		return
 	}
+	c.update(src)
+	mem.Copy(dst, src)
 }
 
 // both returns the checksums that are worth continuing, nil ones last.

@@ -26,6 +26,11 @@ func (m *mover) crypt(dst, src []byte, at uint64, leaving bool) {
 		mem.Copy(dst, src)
 		src = dst
 	}
+	if mem.Race {
+		src = mem.Unwatched(src)
+		defer mem.Copy(dst, src)
+		dst = src
+	}
 	c := &m.x.crypto
 	tweak := m.x.tweak.Add(at / uint64(c.BlockSize))
 	if c.Order.EncryptsWire() == leaving {

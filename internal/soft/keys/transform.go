@@ -62,7 +62,7 @@ func (x *transform) compile(ctx *mlx5.KeyContext) {
 	x.cipherAtMemory = ctx.Crypto && !x.cipherAtWire
 	x.dataLen, x.wireLen = ctx.Length, ctx.Length
 	switch {
-	case ctx.Crypto && !(ctx.BSFEnable && x.hasCrypto):
+	case ctx.Crypto && (!ctx.BSFEnable || !x.hasCrypto):
 		x.broken = faultNoCrypto
 	case !signed:
 	case s.Wire.Type == mlx5.TransactionCRC32C:
