@@ -340,3 +340,19 @@ func BenchmarkConnWrite(b *testing.B) {
 		}
 	}
 }
+
+// The acknowledgement that a receiver owes must leave before its goodbye.
+func TestSendSucceedsIfTheReceiverClosesAtOnce(t *testing.T) {
+	for _, link := range []verbena.Link{verbena.LinkSHM, verbena.LinkUDP} {
+		p := verbenatest.NewPair(t, &verbenatest.Options{Link: link, FullSpeed: true})
+		a, b := host{p.Client.PD, p.Client.Device, p.Client.Addr}, host{p.Server.PD, p.Server.Device, p.Server.Addr}
+		cfg := &verbena.ConnConfig{MaxMessage: 1}
+		for range 100 {
+			client, server := dial(t, a, b, cfg, cfg)
+			received := background(func() error { return errors.Join(errOf(server.Receive(t.Context(), nil)), server.Close()) })
+			if err := errors.Join(client.Send(t.Context(), nil), <-received, client.Close()); err != nil {
+				t.Fatalf("%s: %v", link, err)
+			}
+		}
+	}
+}

@@ -3,6 +3,8 @@ package verbenatest_test
 import (
 	"bytes"
 	"errors"
+	"log/slog"
+	"strings"
 	"testing"
 	"time"
 
@@ -67,5 +69,15 @@ func TestCutLink(t *testing.T) {
 	p.SetFaults(verbena.Faults{Down: true})
 	if err := p.Client.Conn.Send(t.Context(), []byte("hello")); !errors.Is(err, verbena.StatusRetriesExceeded) {
 		t.Fatalf("got %v", err)
+	}
+}
+
+func TestLoggerHearsWhy(t *testing.T) {
+	var log bytes.Buffer
+	p := verbenatest.NewPair(t, &verbenatest.Options{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	_, err := p.Client.Conn.FetchAdd(t.Context(), verbena.Remote{Addr: 8, Len: 8, Key: 0x100}, 1)
+	_ = errors.Join(p.Client.Device.Close(), p.Server.Device.Close())
+	if !errors.Is(err, verbena.StatusRemoteAccess) || !strings.Contains(log.String(), "key") {
+		t.Errorf("got %v, and the log says %q", err, log.String())
 	}
 }

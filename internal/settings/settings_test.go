@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -156,6 +157,18 @@ func stable[T comparable](t *testing.T, s string, parse func(string) (T, error),
 	for _, again := range []string{" " + s + "\t", format(want)} {
 		if got, err := parse(again); got != want || err != nil {
 			t.Errorf("%q is %v, but %q is %v, %v", s, want, again, got, err)
+		}
+	}
+}
+
+func TestEveryVariableIsDocumented(t *testing.T) {
+	page, err := os.ReadFile("../../docs/settings.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, name := range Variables() {
+		if !strings.Contains(string(page), "| `"+name+"` |") {
+			t.Errorf("docs/settings.md has no row for %s", name)
 		}
 	}
 }
