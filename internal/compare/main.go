@@ -105,7 +105,7 @@ func (o *options) run(ctx context.Context, out io.Writer) error {
 		}
 		found := l.measure(ctx, probes, rounds, length)
 		if failures = append(failures, found.err()); ctx.Err() == nil {
-			fmt.Fprintf(out, "\nMedians of %d runs of %v each.\n\n", rounds, length)
+			fmt.Fprintf(out, "\nMedians. Rounds: %d; length of a run: %v.\n\n", rounds, length)
 		}
 		return found
 	}

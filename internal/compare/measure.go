@@ -16,7 +16,7 @@ type metric int
 const (
 	bandwidth metric = iota // bytes a second
 	rate                    // messages a second
-	delay                   // the median, one way, in nanoseconds
+	delay                   // nanoseconds: a message's median, one way, or a call's mean
 	memory                  // bytes
 	connects                // connections a second
 	metrics

@@ -108,9 +108,15 @@ func parseIperf(out string) (figures, error) {
 }
 
 // parseOpenSSL reads openssl speed -mr, which gives bytes a second.
-func parseOpenSSL(out string) (f figures, err error) {
-	if m := regexp.MustCompile(`(?m)^\+F:\d+:[^:]+:([\d.]+)$`).FindStringSubmatch(out); m != nil {
-		f[bandwidth], err = strconv.ParseFloat(m[1], 64)
+func parseOpenSSL(out string) (figures, error) {
+	return captured(out, `(?m)^\+F:\d+:[^:]+:([\d.]+)$`, bandwidth)
+}
+
+func parseGoBenchmark(out string) (figures, error) { return captured(out, `([\d.]+) ns/op`, delay) }
+
+func captured(out, pattern string, m metric) (f figures, err error) {
+	if match := regexp.MustCompile(pattern).FindStringSubmatch(out); match != nil {
+		f[m], err = strconv.ParseFloat(match[1], 64)
 	}
 	return f, err
 }

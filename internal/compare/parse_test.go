@@ -37,6 +37,7 @@ var outputs = []struct {
 			" 8       1000          0.80           3.20         0.90     \t       1.25        \t0.05   \t\t1.10    \t\t3.20   \n",
 		figures{rate: 800000, delay: 900}},
 	{"iperf3", parseIperf, `{"end":{"sum_sent":{"bits_per_second":9e9},"sum_received":{"bits_per_second":8e9}}}`, figures{bandwidth: 1e9}},
+	{"go test", parseGoBenchmark, "cpu: X\nBenchmarkTranslate \t81234567\t        14.25 ns/op\t       0 B/op\nPASS\n", figures{delay: 14.25}},
 	{"openssl", parseOpenSSL, "+H:4096\n+F:25:AES-256-XTS:2041758669.31\n", figures{bandwidth: 2041758669.31}},
 }
 

@@ -134,6 +134,14 @@ func opensslXTS() probe {
 	}}
 }
 
+// goBenchmark uses one processor, since a parallel benchmark divides its time among them.
+func goBenchmark(pkg, name string) probe {
+	command := fmt.Sprintf("go test ./%s -run NONE -bench Benchmark%s$ -cpu 1", pkg, name)
+	return probe{method: "`" + command + "`", run: func(ctx context.Context, _ *lab, length time.Duration) (figures, error) {
+		return parseWith(parseGoBenchmark)(output(ctx, buildLimit, append(strings.Fields(command), "-benchtime", length.String())...))
+	}}
+}
+
 func bareCRC() probe {
 	return probe{name: "`hash/crc32`", method: "`crc32.Update`, Castagnoli, on 64 KiB", run: func(_ context.Context, _ *lab, length time.Duration) (figures, error) {
 		table, data, sum := crc32.MakeTable(crc32.Castagnoli), touched(64*kib), uint32(0)

@@ -59,6 +59,8 @@ func parts() []part {
 		{"crc32c", "Read through a CRC32C key", bandwidth, verbenaBench("--link self --op read --size 64k --key crc32c"), bareCRC(), 0.5},
 		{"c-send", "`verbena run`, 64 KiB send", bandwidth, perftest("ib_send_bw", 64*kib), tagBW, 1},
 		{"c-latency", "`verbena run`, 8 B send latency", delay, perftest("ib_send_lat", 8), tcpLat, 0.25},
+		{"translate", "`memmap` translation among 10,000 regions", delay, goBenchmark("memmap", "Translate"), none, 20},
+		{"pool", "`mkey` pool, one get and put", delay, goBenchmark("mkey", "PoolGetPut"), none, 30},
 	}}, {"cliffs", 3, []row{
 		{"working-set", "64 KiB writes through 1 GiB of memory", bandwidth,
 			verbenaBench("--link shm --op write --size 64k --memory alloc --working-set 1g"), bareCopy(64*kib, gib), 0},
