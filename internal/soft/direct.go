@@ -76,7 +76,9 @@ func opening(peerQPN, firstPSN uint32, access driver.Access) uint64 {
 
 // open lets the QP's peer, if it is on this device, reach its memory without its lock.
 func (q *QP) open() {
-	if a := &q.attrs; q.typ == driver.RC && a.State >= driver.StateRTS && q.link.Kind == link.Self {
+	// A pipelined QP's state changes on a signature error, which takes the lock.
+	pipelined := q.sender != nil && q.sender.pipelined
+	if a := &q.attrs; q.typ == driver.RC && a.State >= driver.StateRTS && q.link.Kind == link.Self && !pipelined {
 		q.opening.Store(opening(a.DestQPN, a.RecvPSN, a.Access))
 	}
 }
@@ -205,7 +207,10 @@ func (q *QP) visit(op mlx5.Opcode, t *mlx5.Transfer) bool {
 		return false
 	}
 	done := q.visitKey(op, t, &a)
-	peer.finish(&a, nil)
+	if e := a.TakeSigError(); e != nil {
+		peer.sendCQ.pushSigError(e)
+	}
+	a.Close()
 	q.answered = q.answered || done
 	return done
 }
