@@ -15,7 +15,7 @@ import (
 
 // loopback keeps the examples on this host. A program can just as well call
 // stream.Listen and stream.Dial, which open the default device.
-func loopback() (stream.Config, func() error) {
+func loopback() (stream.Config, func()) {
 	dev, err := verbena.OpenWith("", verbena.Options{Link: verbena.LinkSHM, Addrs: []netip.Addr{netip.MustParseAddr("127.0.0.1")}})
 	if err != nil {
 		log.Fatal(err)
@@ -24,7 +24,7 @@ func loopback() (stream.Config, func() error) {
 	if err != nil {
 		log.Fatal(err)
 	}
-	return stream.Config{PD: pd}, dev.Close
+	return stream.Config{PD: pd}, func() { dev.Close() }
 }
 
 func Example() {
