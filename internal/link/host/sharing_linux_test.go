@@ -109,7 +109,7 @@ func TestSharedPortOutlivesItsMembers(t *testing.T) {
 	client := open(t, UDP, far)
 	// The kernel's own choice depends on the source, so some of these would miss.
 	var paths []link.Path
-	for range 12 {
+	for range 32 {
 		paths = append(paths, must(client.Route(testenv.Loopback(), addr, 0)))
 	}
 	serial := uint64(0)

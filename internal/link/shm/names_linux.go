@@ -224,7 +224,7 @@ func (d *Names) List() ([][]string, error) {
 	return names, err
 }
 
-func (d *Names) close() {
+func (d *Names) releaseAll() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for n := range d.held {

@@ -65,7 +65,7 @@ func Open(cfg Config) (*Node, error) {
 	defer n.serving.Unlock()
 	if err := n.listen(); err != nil {
 		closeFile(n.door)
-		names.close()
+		names.releaseAll()
 		return nil, err
 	}
 	return n, nil
@@ -299,7 +299,7 @@ func (n *Node) Close() {
 			n.doorRetry.Stop()
 		}
 		_ = unix.Shutdown(n.door, unix.SHUT_RDWR)
-		n.Names.close()
+		n.releaseAll()
 		for _, c := range n.callers {
 			c.close()
 		}

@@ -58,6 +58,14 @@ func TestPingPongLosesNoWakeUp(t *testing.T) {
 		send(pong, numbered(i, 20))
 		a.expect(t, ping.Info().Peer, numbered(i, 20))
 	}
+	eventually(t, "the idle node stays asleep", func() bool {
+		select {
+		case <-*a.turns.Load():
+			return false
+		case <-time.After(100 * time.Millisecond):
+			return true
+		}
+	})
 }
 
 // crowd returns a node's paths from count other nodes, whose rings have gone cold.

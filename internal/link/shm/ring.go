@@ -33,7 +33,7 @@ const (
 	page      = 4096
 	slotCount = 1024
 	slotBytes = line - 8
-	dataBytes = 256 << 10
+	dataBytes = 1 << 20
 	ringBytes = page + slotCount*line + dataBytes
 	maxRecord = MTU + 2*line // with transport headers and an envelope
 )

@@ -239,7 +239,8 @@ func FuzzRing(f *testing.F) {
 	f.Add(slices.Concat(op(0, 1<<63|1), op(slotCount, 1<<40)))
 	f.Add(slices.Concat(op(slotCount+1, MTU), op(slotCount, 99), op(slotCount+1, MTU), op(0, 2<<32|7)))
 	f.Fuzz(func(t *testing.T, script []byte) {
-		r, far := new(ring), &cutCounter{}
+		r, far := must(mapRing(-1)), &cutCounter{}
+		defer retireRing(r)
 		start := uint64(uintptr(unsafe.Pointer(&r.slots)))
 		check := func(_ *link.Source, packets [][]byte) {
 			for _, b := range packets {
