@@ -131,11 +131,12 @@ func (l *lab) pair(ctx context.Context, protocol string, port int, server, clien
 	out, err := l.output(ctx, client...)
 	if err != nil {
 		cancel()
-		<-ended
-		return "", failure(err, said.String())
 	}
-	if err := <-ended; err != nil {
-		return "", failure(fmt.Errorf("the server: %w", err), said.String())
+	if served := <-ended; err == nil && served != nil {
+		err = fmt.Errorf("the server: %w", served)
+	}
+	if err != nil {
+		return "", failure(err, said.String())
 	}
 	return out, nil
 }
