@@ -84,31 +84,17 @@ static inline int vb_event_fd(void)
 	return eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
 }
 
-static inline int vb_open_channel(void *channel, int *fd)
-{
-	int err;
-
-	if ((*fd = vb_event_fd()) < 0)
-		return errno;
-	err = VB_ASK(create_channel, channel, *fd);
-	if (err)
-		close(*fd);
-	return err;
-}
-
-static inline void vb_close_channel(void *channel, int fd)
-{
-	vb_release(channel);
-	close(fd);
-	vb_free(channel);
-}
-
 static inline int vb_wait_event(int fd)
 {
 	uint64_t one;
 
 	return read(fd, &one, sizeof(one)) < 0 ? errno : 0;
 }
+
+/* A channel is a completion channel or an event channel. Open and wait return 0 or an errno. */
+int verbena_open_channel(void *channel, int *fd);
+int verbena_wait_channel(void *channel, int fd);
+void verbena_close_channel(void *channel, int fd);
 
 static inline void vb_ack(pthread_mutex_t *mutex, pthread_cond_t *cond, uint32_t *acked, uint32_t count)
 {

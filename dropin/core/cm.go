@@ -258,11 +258,17 @@ func defaults(read, responder uint8) cm.Params {
 	}}
 }
 
+// knocks gives a listener a quarter of a second to appear. Programs such as
+// perftest connect as their peer starts to listen, and count on the kernel's
+// address resolution taking longer.
+const knocks = 25
+
 //export vb_cm_connect
 func vb_cm_connect(c *C.struct_vb_id, wish *C.struct_rdma_conn_param) C.int {
 	id := find[*identifier](c)
 	p, err := id.params(defaults(C.RDMA_MAX_INIT_DEPTH, C.RDMA_MAX_RESP_RES), wish)
 	if err == nil {
+		p.Knocks = knocks
 		err = id.Connect(p)
 	}
 	return errno(err)

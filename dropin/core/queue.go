@@ -46,7 +46,11 @@ func (q *queue[T]) push(about *object, event T) bool {
 }
 
 // pop counts the event against its object, whose destruction waits for the acknowledgement.
+// q is nil if another thread has just destroyed the channel.
 func (q *queue[T]) pop() (about *object, event T, ok bool) {
+	if q == nil {
+		return nil, event, false
+	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.next == len(q.entries) {

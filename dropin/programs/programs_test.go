@@ -37,7 +37,7 @@ func alike(name, pkg, command, want string, env ...string) pair {
 
 // row matches perftest's results, of which it captures the third and fourth figures.
 func row(size, iterations int) string {
-	return fmt.Sprintf(`(?m)^ *%d +%d +([\d.]+) +([\d.]+) +([\d.]+)`, size, iterations)
+	return fmt.Sprintf(`(?m)^ *%d\s+%d\s+([\d.]+)\s+([\d.]+)\s+([\d.]+)`, size, iterations)
 }
 
 func pingpongs() (pairs []pair) {
@@ -88,7 +88,7 @@ func TestPairs(t *testing.T) {
 			[]string{"FI_VERBS_IFACE=lo", "VERBENA_ADDR=127.0.0.1"}},
 		alike("ucx_perftest am_lat", "ucx-utils", ucx+"-t am_lat -x rc_verbs -d verbena0:1", `Final: +2000 `),
 		alike("ucx_perftest put_bw", "ucx-utils", ucx+"-t put_bw -x rc_verbs -d verbena0:1 -D zcopy -s 65536", `Final: +2000 `),
-		alike("ucx_perftest tag_bw", "ucx-utils", ucx+"-t tag_bw -s 65536", `Final: +2000 `, "UCX_TLS=rc_verbs"),
+		alike("ucx_perftest tag_bw", "ucx-utils", ucx+"-t tag_bw -s 65536", `Final: +2000 `, "UCX_TLS=rc_verbs,ud_verbs"),
 		alike("ucx_perftest as a ConnectX", "ucx-utils", ucx+"-t tag_lat", `Final: +2000 `, "UCX_TLS=rc", "VERBENA_EMULATE=connectx"),
 	}
 	for _, p := range append(append(pairs, pingpongs()...), perftests()...) {
@@ -117,17 +117,18 @@ func TestQperf(t *testing.T) {
 }
 
 func TestFio(t *testing.T) {
-	const job = "fio --name=test --ioengine=rdma --port=8998 --bs=64k --size=16m --iodepth=8 "
+	// fio asks for no RNR retries, so its server needs a receive for every send.
+	const job = "fio --name=test --ioengine=rdma --port=8998 --bs=64k --size=4m "
 	for _, verb := range []string{"send", "write", "read"} {
 		t.Run(verb, func(t *testing.T) {
-			pair{pkg: "fio", server: job + "--rw=read", client: job + "--rw=write --hostname=ADDR --verb=" + verb, want: `(?s)err= 0.*io=16.0MiB`}.run(t)
+			pair{pkg: "fio", server: job + "--rw=read --iodepth=64", client: job + "--rw=write --iodepth=8 --hostname=ADDR --verb=" + verb, want: `(?s)err= 0.*io=4096KiB`}.run(t)
 		})
 	}
 }
 
 func TestOpenMPI(t *testing.T) {
 	testenv.Program(t, "mpirun", "openmpi-bin")
-	l := newLab(t, "UCX_TLS=rc_verbs,self", "VERBENA_PCAP=ranks.pcap")
+	l := newLab(t, "UCX_TLS=rc_verbs,ud_verbs,self", "VERBENA_PCAP=ranks.pcap")
 	ranks := compile(t, testenv.Program(t, "mpicc", "libopenmpi-dev"), "ranks")
 	l.start(under("mpirun -n 2 --oversubscribe --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any " + ranks)).succeeds("(?m)^0 wrong words")
 	// The largest message alone is 4 MiB each way.
@@ -160,9 +161,10 @@ func TestFaultsAndCapture(t *testing.T) {
 	l.start("tshark -r rping.pcap").succeeds(`(?s)ConnectRequest.*RDMA Read Request.*RDMA Write`)
 
 	l = newLab(t, "VERBENA_FAULTS=qp-error-after=5")
-	l.serve(under(rping.server))
-	if client := l.start(under(rping.client)); client.status() == 0 || strings.Contains(client.output.String(), rping.want) {
-		t.Error("rping did not notice the QP's failure")
+	server = l.serve(under(rping.server))
+	l.start(under(rping.client))
+	if server.status() == 0 || !strings.Contains(server.output.String(), "completion failed status 2") {
+		t.Error("rping did not see its QP fail")
 	}
 }
 

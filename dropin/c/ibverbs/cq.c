@@ -20,14 +20,14 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 	if (!channel)
 		return NULL;
 	channel->context = context;
-	return vb_made(channel, vb_open_channel(channel, &channel->fd));
+	return vb_made(channel, verbena_open_channel(channel, &channel->fd));
 }
 
 int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 {
 	if (vb_live(channel) && __atomic_load_n(&channel->refcnt, __ATOMIC_ACQUIRE))
 		return vb_code(EBUSY);
-	vb_close_channel(channel, channel->fd);
+	verbena_close_channel(channel, channel->fd);
 	return 0;
 }
 
@@ -37,7 +37,7 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
 
 	/* ENOMSG: the event went with its CQ. */
 	do
-		err = !vb_live(channel) ? EIO : vb_wait_event(channel->fd) ?: verbena_core.next_cq_event(channel, cq);
+		err = verbena_wait_channel(channel, channel->fd) ?: verbena_core.next_cq_event(channel, cq);
 	while (err == ENOMSG);
 	if (!err)
 		*cq_context = (*cq)->cq_context;

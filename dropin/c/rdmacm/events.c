@@ -68,12 +68,12 @@ struct rdma_event_channel *rdma_create_event_channel(void)
 {
 	struct rdma_event_channel *channel = vb_new(sizeof(*channel));
 
-	return channel ? vb_made(channel, vb_open_channel(channel, &channel->fd)) : NULL;
+	return channel ? vb_made(channel, verbena_open_channel(channel, &channel->fd)) : NULL;
 }
 
 void rdma_destroy_event_channel(struct rdma_event_channel *channel)
 {
-	vb_close_channel(channel, channel->fd);
+	verbena_close_channel(channel, channel->fd);
 }
 
 int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **out)
@@ -85,7 +85,7 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
 	/* ENOMSG: the event went with its id. */
 	do {
 		memset(&found, 0, sizeof(found));
-		err = !out ? EINVAL : !vb_live(channel) ? EIO : vb_wait_event(channel->fd) ?: verbena_core.cm_next_event(channel, &found);
+		err = !out ? EINVAL : verbena_wait_channel(channel, channel->fd) ?: verbena_core.cm_next_event(channel, &found);
 	} while (err == ENOMSG);
 	if (err)
 		return vb_minus(err);

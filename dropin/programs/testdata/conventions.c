@@ -183,6 +183,40 @@ static void unsupported_calls_say_so(void)
 	CHECK(rsocket(AF_INET, SOCK_STREAM, 0) == -1 && errno == EOPNOTSUPP);
 }
 
+static int dial(struct sockaddr_in *to, struct rdma_cm_id **id)
+{
+	struct ibv_qp_init_attr attr = { .cap = { 1, 1, 1, 1, 0 }, .qp_type = IBV_QPT_RC };
+
+	CHECK(!rdma_create_id(NULL, id, NULL, RDMA_PS_TCP) && !rdma_resolve_addr(*id, NULL, (struct sockaddr *)to, 1000));
+	CHECK(!rdma_resolve_route(*id, 1000) && !rdma_create_qp(*id, NULL, &attr));
+	return rdma_connect(*id, NULL);
+}
+
+static void *refuse_late(void *at)
+{
+	struct rdma_cm_id *listener, *id;
+
+	CHECK(!rdma_create_id(NULL, &listener, NULL, RDMA_PS_TCP));
+	usleep(10000);
+	CHECK(!rdma_bind_addr(listener, at));
+	usleep(10000);
+	CHECK(!rdma_listen(listener, 1) && !rdma_get_request(listener, &id) && !rdma_reject(id, "no", 3));
+	CHECK(!rdma_destroy_id(id) && !rdma_destroy_id(listener));
+	return NULL;
+}
+
+static void refusals_give_their_reason(void)
+{
+	struct sockaddr_in at = { .sin_family = AF_INET, .sin_port = htons(7471), .sin_addr = { htonl(INADDR_LOOPBACK) } };
+	struct rdma_cm_id *id;
+	pthread_t thread;
+
+	CHECK(dial(&at, &id) == -1 && errno == ECONNREFUSED && id->event->status == 8);
+	CHECK(!pthread_create(&thread, NULL, refuse_late, &at));
+	CHECK(dial(&at, &id) == -1 && errno == ECONNREFUSED && id->event->status == 28);
+	CHECK(!strcmp(id->event->param.conn.private_data, "no") && !pthread_join(thread, NULL));
+}
+
 /* NCCL finds the library this way. */
 static void dlopen_finds_the_device(void)
 {
@@ -244,4 +278,4 @@ static void signatures_are_made_and_checked(void)
 MAIN(TEST(busy_objects_stay), TEST(closing_ends_access), TEST(bad_wr_is_the_first_refused), TEST(inline_data_and_immediates),
      TEST(batches_are_whole), TEST(channels_are_descriptors), TEST(events_reach_their_context),
      TEST(timestamps_follow_the_clock), TEST(unsupported_calls_say_so), TEST(dlopen_finds_the_device),
-     TEST(signatures_are_made_and_checked))
+     TEST(refusals_give_their_reason), TEST(signatures_are_made_and_checked))
