@@ -133,7 +133,7 @@ func (id *ID) Bind(at netip.AddrPort) error {
 	s := link.Service{Space: id.space, Addr: netip.AddrPortFrom(addr, at.Port())}
 	port, release, err := m.fabric.Listen(s)
 	if errors.Is(err, link.ErrInUse) {
-		return fmt.Errorf("%v: %w", s.Addr, driver.ErrAddrInUse)
+		return fmt.Errorf("%v: %w", s.Addr, inUseError{err})
 	} else if err != nil {
 		return err
 	}
@@ -297,3 +297,9 @@ func (id *ID) peerLost() {
 func checkData(name string, limit int, data []byte) error {
 	return driver.CheckLimit("private data of "+name, limit, len(data))
 }
+
+// An inUseError matches driver.ErrAddrInUse in the link's words, which may say
+// what holds the address.
+type inUseError struct{ error }
+
+func (inUseError) Is(target error) bool { return target == driver.ErrAddrInUse }
