@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/verbena-rdma/verbena/dropin"
+	"github.com/verbena-rdma/verbena/internal/libs"
 )
 
 var verbsLibs = []string{"-libverbs", "-lrdmacm", "-lmlx5"}
@@ -28,6 +28,12 @@ func runEach(t *testing.T, name string, env ...string) {
 }
 
 func TestConventions(t *testing.T) { runEach(t, "conventions") }
+
+func TestPostingAndPollingAllocateNothing(t *testing.T) {
+	l := newLab(t)
+	program := compile(t, "gcc", "conventions", verbsLibs...)
+	l.start(under("env GOGC=1 GODEBUG=gctrace=1 " + program + " traffic_between_marks")).succeeds("(?s)^gc 1 .*start\nend\n")
+}
 
 func TestHazards(t *testing.T) {
 	for _, link := range []string{"shm", "udp"} {
@@ -52,6 +58,10 @@ func TestRunPassesEverythingOn(t *testing.T) {
 	l.start(under("sh -c 'sh -c ibv_devices'")).succeeds("verbena0")
 	l.start(`sh -c 'eval "$(verbena env)" && ibv_devices && ls /sys/class/infiniband/verbena0/device/net'`).succeeds("(?s)verbena0.*lab0")
 	l.start(`sh -c 'env $(verbena env --format plain --emulate connectx) ibv_devinfo'`).succeeds("0x02c9")
+	l.start(under("verbena bench --op send --link shm --seconds 0.1")).succeeds("send")
+	if out := l.start(under("verbena devices --json")).succeeds("(?s).*")[0]; strings.Count(out, `"verbena0"`) != 1 {
+		t.Errorf("a Go program must see the adapter once, as its own:\n%s", out)
+	}
 	for command, want := range map[string]syscall.WaitStatus{
 		"sh -c 'exit 42'": 42 << 8, "no-such-program": 127 << 8, "/etc/passwd": 126 << 8, "sh -c 'kill $$'": syscall.WaitStatus(syscall.SIGTERM),
 	} {
@@ -91,7 +101,7 @@ func TestExportsAreRdmaCores(t *testing.T) {
 		}
 		return all
 	}
-	for _, soname := range dropin.Sonames() {
+	for _, soname := range libs.Sonames() {
 		system := strings.TrimSpace(mustRun(t, "gcc", "-print-file-name="+soname))
 		if _, err := os.Stat(system); err != nil {
 			t.Fatal(err)

@@ -58,12 +58,12 @@ var install = sync.OnceValue(func() error {
 })
 
 // compile returns the path of a program from testdata.
-func compile(t testing.TB, compiler, name string, libs ...string) string {
+func compile(t testing.TB, compiler, name string, flags ...string) string {
 	t.Helper()
 	out := filepath.Join(prefix, name)
 	if _, err := os.Stat(out); err != nil {
 		args := []string{"-std=gnu2x", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", out, "testdata/" + name + ".c"}
-		mustRun(t, compiler, append(args, libs...)...)
+		mustRun(t, compiler, append(args, flags...)...)
 	}
 	return out
 }

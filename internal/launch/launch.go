@@ -14,8 +14,8 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/verbena-rdma/verbena/dropin"
 	"github.com/verbena-rdma/verbena/internal/assemble"
+	"github.com/verbena-rdma/verbena/internal/libs"
 	"github.com/verbena-rdma/verbena/internal/settings"
 )
 
@@ -67,9 +67,9 @@ func variables(dir, sysfs, emulate string, preloadAll bool, getenv func(string) 
 	if strings.ContainsAny(dir, ":;$") {
 		return nil, fmt.Errorf("the dynamic loader cannot search %s, which has one of : ; $ in its name", dir)
 	}
-	preloads := []string{dropin.PreloadFile}
+	preloads := []string{libs.PreloadFile}
 	if preloadAll {
-		preloads = append(preloads, dropin.Sonames()...)
+		preloads = append(preloads, libs.Sonames()...)
 	}
 	// LD_PRELOAD is also split at spaces. A bare name is found through LD_LIBRARY_PATH.
 	for i := 0; i < len(preloads) && !strings.Contains(dir, " "); i++ {

@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/verbena-rdma/verbena/dropin"
+	"github.com/verbena-rdma/verbena/internal/libs"
 	"github.com/verbena-rdma/verbena/internal/settings"
 )
 
@@ -44,7 +44,7 @@ func TestVariablesKeepTheUsersAndNest(t *testing.T) {
 
 func TestAwkwardDirectories(t *testing.T) {
 	empty := func(string) string { return "" }
-	if got, err := variables("/a b", "", "", false, empty); err != nil || got[1].Value != dropin.PreloadFile {
+	if got, err := variables("/a b", "", "", false, empty); err != nil || got[1].Value != libs.PreloadFile {
 		t.Errorf("a space gave %v, %v", got, err)
 	}
 	if _, err := variables("/a:b", "", "", false, empty); err == nil {
@@ -67,11 +67,11 @@ func TestBeside(t *testing.T) {
 		if dir, err := beside(exe); dir != "" || err != nil {
 			t.Errorf("with no libraries: %q, %v", dir, err)
 		}
-		touch(t, want, dropin.CoreFile)
+		touch(t, want, libs.CoreFile)
 		if _, err := beside(exe); err == nil || !strings.Contains(err.Error(), "libibverbs.so.1") {
 			t.Errorf("with some missing: %v", err)
 		}
-		touch(t, want, dropin.Files()...)
+		touch(t, want, libs.Files()...)
 		if dir, err := beside(exe); dir != want || err != nil {
 			t.Errorf("got %q, %v; want %s", dir, err, want)
 		}

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"runtime"
 
-	"github.com/verbena-rdma/verbena/dropin"
+	"github.com/verbena-rdma/verbena/internal/libs"
 )
 
 // Libraries returns the directory of the drop-in libraries: one beside the
@@ -27,11 +27,11 @@ func Libraries(ctx context.Context, progress io.Writer) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return cached("libs-"+runtime.GOARCH+"-"+sum, dropin.Files(), func(dir string) error {
+	return cached("libs-"+runtime.GOARCH+"-"+sum, libs.Files(), func(dir string) error {
 		if progress != nil {
 			fmt.Fprintln(progress, "verbena: building the drop-in libraries; this happens once")
 		}
-		return dropin.Build(ctx, source, dir)
+		return libs.Build(ctx, source, dir)
 	})
 }
 
@@ -39,10 +39,10 @@ func Libraries(ctx context.Context, progress io.Writer) (string, error) {
 func beside(exe string) (string, error) {
 	for _, relative := range []string{"../lib/verbena", "lib"} {
 		dir := filepath.Join(filepath.Dir(exe), relative)
-		if lacks(dir, []string{dropin.CoreFile}) != "" {
+		if lacks(dir, []string{libs.CoreFile}) != "" {
 			continue
 		}
-		if name := lacks(dir, dropin.Files()); name != "" {
+		if name := lacks(dir, libs.Files()); name != "" {
 			return "", fmt.Errorf("%s has no %s; \"verbena build-libs %[1]s\" makes it", dir, name)
 		}
 		return dir, nil
@@ -75,7 +75,7 @@ func Install(ctx context.Context, dir string) error {
 		return err
 	}
 	defer os.RemoveAll(staging)
-	if err := dropin.Build(ctx, source, staging); err != nil {
+	if err := libs.Build(ctx, source, staging); err != nil {
 		return err
 	}
 	files, err := os.ReadDir(staging)

@@ -217,6 +217,24 @@ static void refusals_give_their_reason(void)
 	CHECK(!strcmp(id->event->param.conn.private_data, "no") && !pthread_join(thread, NULL));
 }
 
+/* Between the marks, a collector with a hair trigger must find no cause to run. */
+static void traffic_between_marks(void)
+{
+	struct end a, b;
+
+	new_pair(&a, &b);
+	for (int i = 0; i < 200000; i++) {
+		if (i == 1000) {
+			usleep(300000);
+			CHECK(!getenv("GOGC") || fputs("start\n", stderr) >= 0);
+		}
+		CHECK(!post_recv(&b, sge_of(&b, 64)) && !post_recv(&b, sge_of(&b, 64)));
+		CHECK(!post(&a, IBV_WR_SEND, sge_of(&a, 64)) && !send_batch(&a, 1));
+		CHECK(!next(&a).status && !next(&a).status && !next(&b).status && !next(&b).status);
+	}
+	CHECK(!getenv("GOGC") || fputs("end\n", stderr) >= 0);
+}
+
 /* NCCL finds the library this way. */
 static void dlopen_finds_the_device(void)
 {
@@ -278,4 +296,5 @@ static void signatures_are_made_and_checked(void)
 MAIN(TEST(busy_objects_stay), TEST(closing_ends_access), TEST(bad_wr_is_the_first_refused), TEST(inline_data_and_immediates),
      TEST(batches_are_whole), TEST(channels_are_descriptors), TEST(events_reach_their_context),
      TEST(timestamps_follow_the_clock), TEST(unsupported_calls_say_so), TEST(dlopen_finds_the_device),
+     TEST(traffic_between_marks),
      TEST(refusals_give_their_reason), TEST(signatures_are_made_and_checked))

@@ -1,4 +1,4 @@
-package dropin
+package libs
 
 import (
 	_ "embed" // for the table

@@ -1,11 +1,11 @@
-// Package dropin builds the libraries that let unmodified verbs programs use the
+// Package libs builds the libraries that let unmodified verbs programs use the
 // software adapter.
 //
 // The four that stand in for rdma-core's are a thin layer of C (dropin/c) over a
 // core in Go (dropin/core), which they load on first use in each process. A fifth,
 // the preload, guards the core from the program's signal handlers and shows the
 // device under /sys.
-package dropin
+package libs
 
 import (
 	"bytes"
@@ -45,7 +45,7 @@ type builder struct {
 
 // Build writes the libraries into the directory out. source is the root of this module.
 func Build(ctx context.Context, source, out string) error {
-	libs, err := parseTable(table)
+	all, err := parseTable(table)
 	if err != nil {
 		return err
 	}
@@ -64,8 +64,8 @@ func Build(ctx context.Context, source, out string) error {
 	core := make(chan error, 1)
 	go func() { core <- b.core() }()
 	err = b.compile("preload", PreloadFile)
-	for i := 0; err == nil && i < len(libs); i++ {
-		err = b.library(&libs[i])
+	for i := 0; err == nil && i < len(all); i++ {
+		err = b.library(&all[i])
 	}
 	return errors.Join(err, <-core)
 }

@@ -1,4 +1,4 @@
-package dropin
+package libs
 
 import (
 	"errors"
@@ -64,11 +64,11 @@ Under ` + "`verbena run`" + ` these functions exist, so that programs load, and 
 So do the headers' inline functions for XRC, work queues, flows, counters, tag matching, rate limits,
 CQ moderation and null regions. [Test RDMA code in CI](ci.md) has the other limits.
 
-<!-- Made from dropin/symbols.txt by: go test ./dropin -update -->
+<!-- Made from internal/libs/symbols.txt by: go test ./internal/libs -update -->
 `
 
 func TestDocsListTheStubs(t *testing.T) {
-	const path = "../docs/unsupported.md"
+	const path = "../../docs/unsupported.md"
 	want := unsupportedIntro
 	for _, l := range libraries(t) {
 		want += fmt.Sprintf("\n## lib%s\n\n```\n%s\n```\n", l.name, strings.Join(l.unsupported(), "\n"))
@@ -79,7 +79,7 @@ func TestDocsListTheStubs(t *testing.T) {
 		}
 	}
 	if got, err := os.ReadFile(path); err != nil || string(got) != want {
-		t.Errorf("%s is out of date (%v); run go test ./dropin -update", path, err)
+		t.Errorf("%s is out of date (%v); run go test ./internal/libs -update", path, err)
 	}
 }
 
@@ -89,7 +89,7 @@ func TestMissingToolsNameTheirPackages(t *testing.T) {
 		"false":            "apt-get install libc6-dev libibverbs-dev librdmacm-dev", // finds no header
 	} {
 		t.Setenv("CC", cc)
-		if err := Build(t.Context(), "..", t.TempDir()); !errors.Is(err, ErrMissingTool) || !strings.Contains(err.Error(), want) {
+		if err := Build(t.Context(), "../..", t.TempDir()); !errors.Is(err, ErrMissingTool) || !strings.Contains(err.Error(), want) {
 			t.Errorf("with CC=%s: %v; want %q", cc, err, want)
 		}
 	}
