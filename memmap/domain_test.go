@@ -53,7 +53,7 @@ func TestPDHooks(t *testing.T) {
 		GetPD: func(*verbena.Device) (*verbena.PD, error) { return own, nil },
 		PutPD: func(*verbena.PD) { returned++ },
 	}
-	if must(GetPD(dev, hooks)) != own || must(GetPD(dev, hooks)) != own {
+	if first, second := must(GetPD(dev, hooks)), must(GetPD(dev, hooks)); first != own || second != own {
 		t.Fatal("the hook's PD was not used")
 	}
 	wantErr(t, errOf(GetPD(dev, nil)), ErrHooksDiffer)

@@ -55,13 +55,13 @@ Examples:
 }
 
 const (
-	defaultSize    = 64 << 10
-	streamSize     = 128 << 10
-	manyQPsSize    = 4 << 10
-	smallSize      = 8
-	defaultActive  = 64
-	defaultSeconds = 2 * time.Second
-	rowSeconds     = 400 * time.Millisecond
+	defaultSize   = 64 << 10
+	streamSize    = 128 << 10
+	manyQPsSize   = 4 << 10
+	smallSize     = 8
+	defaultActive = 64
+	defaultTime   = 2 * time.Second
+	rowTime       = 400 * time.Millisecond
 )
 
 // tableRows are the measurements made when no flag picks one.
@@ -99,9 +99,9 @@ func (c *benchCmd) Validate() error {
 }
 
 func (c *benchCmd) specs() []bench.Spec {
-	rows, duration := tableRows, rowSeconds
+	rows, duration := tableRows, rowTime
 	if c.picksOne() {
-		rows, duration = []bench.Spec{c.picked()}, defaultSeconds
+		rows, duration = []bench.Spec{c.picked()}, defaultTime
 	}
 	if c.Seconds != nil {
 		duration = time.Duration(*c.Seconds)

@@ -131,10 +131,9 @@ func checkBoth(client, server *run, count uint64) error {
 }
 
 func TestOtherDataFails(t *testing.T) {
+	defer func(was time.Duration) { patience = was }(patience)
+	patience = 0
 	for _, spec := range carrying {
-		if spec.Op == OpWrite && spec.Latency && spec.Size > 8 && spec.Key == "" {
-			continue // it would wait for the right last word
-		}
 		client, server := pair(t, spec, 2)
 		count, err := oneRound(t.Context(), client, server)
 		if err == nil {
@@ -200,7 +199,7 @@ func TestLostServerEndsTheRun(t *testing.T) {
 	for _, spec := range []Spec{{Op: OpWrite, Size: 4096}, {Op: OpSend, Size: 8, Latency: true}, {Op: OpStream, Size: 4096}} {
 		client, server, served := connect(t, "shm")
 		spec.Duration = time.Hour
-		time.AfterFunc(30*time.Millisecond, func() { server.control.conn.Close() })
+		time.AfterFunc(30*time.Millisecond, func() { server.pd.Device().Close() })
 		if r, err := client.Run(t.Context(), spec); err == nil || r.Verified || <-served == nil {
 			t.Errorf("%+v gave %+v, %v", spec, r, err)
 		}

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/verbena-rdma/verbena"
@@ -188,6 +189,7 @@ func (f *flow) await(ctx context.Context, at *cursor) (marked bool, err error) {
 	// A write shows itself by its last word, which is stored last.
 	var word []byte
 	var want uint64
+	var late vigil
 	if f.op == verbena.OpWrite {
 		word, want = f.targetData[at.to+f.size-8:], load(f.sourceData[at.from()+f.size-8:])
 	}
@@ -209,7 +211,32 @@ func (f *flow) await(ctx context.Context, at *cursor) (marked bool, err error) {
 				}
 			}
 		}
-		arrived = arrived || word != nil && load(word) == want
+		if !arrived && word != nil {
+			if arrived = load(word) == want; !arrived && late.overdue(f.size) {
+				return false, fmt.Errorf("%w: message %d never ended in the word that was sent", ErrMismatch, at.n)
+			}
+		}
 	}
 	return marked, nil
+}
+
+// A vigil ends the wait for a write that arrived wrong, which nothing else would.
+type vigil struct {
+	spins uint32
+	since time.Time
+}
+
+// patience is the wait for a small write. Each byte adds a microsecond.
+var patience = time.Minute
+
+func (v *vigil) overdue(size int) bool {
+	v.spins++
+	return v.spins%4096 == 0 && v.expired(size)
+}
+
+func (v *vigil) expired(size int) bool {
+	if v.since.IsZero() {
+		v.since = time.Now()
+	}
+	return time.Since(v.since) > patience+time.Duration(size)*time.Microsecond
 }

@@ -73,7 +73,7 @@ func TestBadClients(t *testing.T) {
 			if err := p.Client.Conn.Send(t.Context(), c.message(p.Client.Alloc(DefaultSize).Remote())); err != nil {
 				t.Fatal(err)
 			}
-			if c.want == verbena.ErrDisconnected {
+			if errors.Is(c.want, verbena.ErrDisconnected) {
 				p.Client.Conn.Close()
 				<-p.Server.Conn.Done()
 			}
