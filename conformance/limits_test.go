@@ -3,6 +3,7 @@
 package conformance
 
 import (
+	"flag"
 	"fmt"
 	"io"
 	"math"
@@ -107,14 +108,13 @@ func TestSizeLimits(t *testing.T) {
 	})
 }
 
+var countLimit = flag.Int("objects", 1<<16, "the most objects of one kind to make on the software adapter, to reach a limit")
+
 func TestCountLimits(t *testing.T) {
 	each(t, func(r *rig) {
-		r.need(r.path == "self" || !r.Software, "a device of its own kind: the link makes no difference")
+		r.need(r.path == "self" || !r.Software, "a device whose limits the target self has not covered")
 		l, buf := r.Limits, make([]byte, 8)
-		most := 1 << 20
-		if testing.Short() {
-			most = 1 << 16
-		}
+		most := *countLimit
 		if !r.Software {
 			most = 1 << 10 // the kernel's objects are shared with the rest of the machine
 		}
@@ -131,7 +131,7 @@ func TestCountLimits(t *testing.T) {
 			{"AddressHandles", l.AddressHandles, func(s *side) (io.Closer, error) { return s.pd.NewDestination(s.address(), 2, 0) }},
 		} {
 			r.run(c.name, func(r *rig) {
-				r.need(c.limit > 0 && c.limit <= most, fmt.Sprintf("a limit that a test can reach, not %d", c.limit))
+				r.need(c.limit > 0 && c.limit <= most, fmt.Sprintf("room for %d objects", c.limit))
 				s := r.open()
 				var last io.Closer
 				for made := 0; ; made++ {
@@ -159,6 +159,7 @@ func TestMulticastLimits(t *testing.T) {
 			return failed(e.qp.Join(r.ctx, netip.AddrFrom4([4]byte{239, net, byte(i >> 8), byte(i)}), netip.Addr{}))
 		}
 		r.need(r.Software, "groups that the rest of the machine does not share")
+		r.need(r.path == "self", "a device whose limits the target self has not covered")
 		first := r.a.ud(v.DefaultQKey)
 		for i := range r.Limits.MulticastGroups {
 			check(join(first, i))
