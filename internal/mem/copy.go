@@ -4,7 +4,9 @@ package mem
 
 import (
 	"encoding/binary"
+	"runtime"
 	"runtime/debug"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -49,7 +51,13 @@ func Recover(guard bool, faulted *bool) {
 }
 
 func mustBeFault(r any) {
-	if _, isFault := r.(interface{ Addr() uintptr }); !isFault {
+	if _, isFault := r.(interface{ Addr() uintptr }); isFault {
+		return
+	}
+	// arm64 ignores an address's top byte, so a wild one can fault in the first
+	// page, which Go reports as a nil pointer and without an address.
+	e, ok := r.(runtime.Error)
+	if !ok || runtime.GOARCH != "arm64" || !strings.Contains(e.Error(), "invalid memory address") {
 		panic(r)
 	}
 }
