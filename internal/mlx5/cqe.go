@@ -1,5 +1,7 @@
 package mlx5
 
+import "unsafe"
+
 // A CQEOpcode says what a CQE reports.
 type CQEOpcode uint8
 
@@ -111,7 +113,7 @@ func (r CQRing) Init() {
 }
 
 // At returns the entry of completion number n.
-func (r CQRing) At(n uint32) *CQE { return (*CQE)(r[int(n)*BlockSize&(len(r)-1):]) }
+func (r CQRing) At(n uint32) *CQE { return (*CQE)(unsafe.Pointer(&r[int(n)*BlockSize&(len(r)-1)])) }
 
 func (r CQRing) owner(n uint32) byte {
 	if int(n)*BlockSize&len(r) != 0 {

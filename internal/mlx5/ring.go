@@ -3,7 +3,10 @@
 // of their rings. All integers are big-endian.
 package mlx5
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"unsafe"
+)
 
 var be = binary.BigEndian
 
@@ -35,6 +38,19 @@ func (r *Ring) From(offset uint32) []byte {
 	return r.Pages[offset/PageSize][offset%PageSize : min(r.Size, PageSize)]
 }
 
+// At views the ring at an offset, which wraps, as a T. The size of T must be a
+// power of two that divides the offset and is no larger than the ring or a page.
+// Unlike From it checks none of that, which small messages notice.
+func At[T any](r *Ring, offset uint32) *T {
+	offset &= r.Size - 1
+	return (*T)(unsafe.Add(unsafe.Pointer(r.Pages[offset/PageSize]), offset%PageSize))
+}
+
+// Block returns the block with the given counter.
+func (r *Ring) Block(counter uint16) *[BlockSize]byte {
+	return At[[BlockSize]byte](r, uint32(counter)*BlockSize)
+}
+
 // Write copies b in at an offset, wrapping.
 func (r *Ring) Write(offset uint32, b []byte) {
 	for len(b) > 0 {
@@ -46,10 +62,13 @@ func (r *Ring) Write(offset uint32, b []byte) {
 // WQE returns the send WQE whose first block has the given counter. One that
 // crosses a page or the ring's end is joined in scratch.
 func (r *Ring) WQE(counter uint16, scratch *[MaxWQE]byte) WQE {
+	first := r.Block(counter)
+	size := max(1, WQE(first[:]).Octowords()) * Octoword
+	if size <= BlockSize {
+		return first[:size]
+	}
 	offset := uint32(counter) * BlockSize
-	b := r.From(offset)
-	size := max(1, WQE(b).Octowords()) * Octoword
-	if size <= len(b) {
+	if b := r.From(offset); size <= len(b) {
 		return b[:size]
 	}
 	for n := 0; n < size; {

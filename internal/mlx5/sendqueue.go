@@ -1,9 +1,6 @@
 package mlx5
 
-import (
-	"errors"
-	"unsafe"
-)
+import "errors"
 
 // Why a WQE is refused. A refused WQE changes nothing.
 var (
@@ -72,12 +69,15 @@ type SendQueue struct {
 
 // Slot returns the record of the WQE with the given counter.
 func (q *SendQueue) Slot(counter uint16) *Slot {
-	return (*Slot)(unsafe.Pointer((*[SlotSize]byte)(q.Slots.From(uint32(counter) * SlotSize))))
+	return At[Slot](&q.Slots, uint32(counter)*SlotSize)
 }
 
 // Reserve returns room for the next WQE: in the ring if that is contiguous, and
 // otherwise in scratch. The caller fills in all but the control segment and calls Commit.
 func (q *SendQueue) Reserve(octowords int, scratch *[MaxWQE]byte) ([]byte, error) {
+	if octowords <= BlockSize/Octoword && q.Available > 0 {
+		return q.Ring.Block(q.PI)[:octowords*Octoword], nil
+	}
 	if uint32(Blocks(octowords)) > q.Available {
 		return nil, ErrFull
 	}
@@ -93,15 +93,16 @@ func (q *SendQueue) Reserve(octowords int, scratch *[MaxWQE]byte) ([]byte, error
 
 // Commit finishes the WQE that Reserve returned, and returns its record.
 func (q *SendQueue) Commit(w []byte, op Opcode, flags Flags, imm uint32, id uint64) *Slot {
-	flags = flags&^cqeMask | signalling[q.Mode][flags&cqeMask>>2]
-	octowords := len(w) / Octoword
+	flags = flags&^cqeMask | signalling[q.Mode&3][flags&cqeMask>>2]
+	octowords := uint32(len(w)) / Octoword
+	_ = w[Octoword-1]
 	be.PutUint64(w, uint64(q.PI)<<40|uint64(op)<<32|uint64(q.QPN)<<8|uint64(octowords))
 	be.PutUint64(w[8:], uint64(flags)<<32|uint64(imm))
-	if offset := uint32(q.PI) * BlockSize; &q.Ring.From(offset)[0] != &w[0] {
-		q.Ring.Write(offset, w)
+	blocks := (octowords + 3) / 4
+	if blocks > 1 && &q.Ring.Block(q.PI)[0] != &w[0] {
+		q.Ring.Write(uint32(q.PI)*BlockSize, w)
 	}
 
-	blocks := uint32(Blocks(octowords))
 	slot := q.Slot(q.PI)
 	slot.ID, slot.Release = id, 0
 	if q.Unsignaled += blocks; flags.Signaled() {
@@ -120,7 +121,7 @@ func (q *SendQueue) Doorbell() (register [8]byte, ok bool) {
 		return register, false
 	}
 	q.fresh = false
-	w := q.Ring.From(uint32(q.newest) * BlockSize)
+	w := q.Ring.Block(q.newest)[:]
 	if q.Mode == SignalLast && !WQE(w).Flags().Signaled() {
 		w[11] = w[11]&^byte(cqeMask) | byte(CQEAlways)
 		q.Slot(q.newest).Release, q.Unsignaled = q.Unsignaled, 0

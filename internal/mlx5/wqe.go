@@ -72,7 +72,7 @@ func (w WQE) Flags() Flags { return Flags(w[11]) }
 func (w WQE) Imm() uint32 { return be.Uint32(w[12:]) }
 
 // Blocks returns the blocks that a WQE of so many octowords takes.
-func Blocks(octowords int) int { return (octowords + 3) / 4 }
+func Blocks(octowords int) int { return (octowords + 3) >> 2 }
 
 // An SGE is a data segment, and also a KLM entry of an indirect key.
 type SGE struct {
@@ -115,7 +115,7 @@ func PutAtomic(b []byte, value, compare uint64) {
 }
 
 // InlineOctowords returns the size of an inline segment of n bytes.
-func InlineOctowords(n int) int { return (4 + n + Octoword - 1) / Octoword }
+func InlineOctowords(n int) int { return (4 + n + Octoword - 1) >> 4 }
 
 // PutInline writes an inline segment. Its padding is left as it was.
 func PutInline(b, data []byte) {
@@ -212,10 +212,13 @@ func ListLen(list []byte) (n uint64) {
 	return n
 }
 
+// EndsList reports whether the entry at the start of b ends a short receive WQE.
+func EndsList(b []byte) bool { return be.Uint64(b) == EndOfList }
+
 // ReceiveList returns the data segments of a receive WQE, without its terminator.
 func ReceiveList(wqe []byte) []byte {
 	for n := 0; n+Octoword <= len(wqe); n += Octoword {
-		if be.Uint64(wqe[n:]) == EndOfList {
+		if EndsList(wqe[n:]) {
 			return wqe[:n]
 		}
 	}

@@ -84,20 +84,36 @@ func (q *QP) onResponse(h *roce.Header, traits roce.Traits, payload []byte) {
 // read or an atomic, which only its own responses complete, is in the way.
 func (q *QP) acknowledge(psn roce.PSN) bool {
 	s := q.sender
-	for s.una != psn {
-		if answersWithData(s.control(s.tail).Opcode()) {
-			return false
-		}
-		slot := s.sq.Slot(s.tail)
-		left := slot.Packets - since(s.una, roce.PSN(slot.PSN))
-		n := min(left, since(psn, s.una))
-		q.advance(n, n == left, 0)
+	want := since(psn, s.una)
+	if want == 0 {
+		return true
 	}
-	return true
+	// n counts the packets acknowledged, from the start of the oldest WQE.
+	before := since(s.una, roce.PSN(s.sq.Slot(s.tail).PSN))
+	n, want := uint32(0), want+before
+	for n < want {
+		w, packets := s.control(s.tail), s.sq.Slot(s.tail).Packets
+		if answersWithData(w.Opcode()) {
+			break
+		}
+		if n += packets; n > want {
+			n = want
+		} else if w.Flags().Signaled() || n == want {
+			q.complete(0, 0)
+		} else {
+			s.tail = after(s.tail, w)
+			s.retired++
+		}
+	}
+	if n > before {
+		s.holds.Retire(s.retired)
+		q.advance(n - before)
+	}
+	return n == want
 }
 
-// advance moves una on by n packets of the oldest WQE, and completes that if they were its last.
-func (q *QP) advance(n uint32, ends bool, length uint32) {
+// advance moves una on by n packets, whose WQEs have been completed if they ended.
+func (q *QP) advance(n uint32) {
 	s := q.sender
 	overtaken := since(s.next, s.una) < n
 	if w := &s.window; w.size != 0 {
@@ -108,9 +124,6 @@ func (q *QP) advance(n uint32, ends bool, length uint32) {
 	}
 	s.una = s.una.Add(n)
 	s.progressed, s.rewound, s.notReady, s.trial, s.rnrRetries = true, false, false, false, 0
-	if ends {
-		q.complete(0, length)
-	}
 	if overtaken {
 		s.seek(s.una)
 	}
@@ -142,7 +155,10 @@ func (q *QP) onData(h *roce.Header, traits roce.Traits, payload []byte) {
 		return
 	}
 	q.traffic.bytesReceived += uint64(len(payload))
-	q.advance(1, last, uint32(t.Len))
+	if last {
+		q.complete(0, uint32(t.Len))
+	}
+	q.advance(1)
 	if s.paced = s.paced && s.reads > 0; s.paced && q.kin {
 		limit := s.window.limit()
 		s.creditDue = s.credited.Sub(s.una) <= int32(limit/2) && s.credited.Sub(s.high) < 0

@@ -31,14 +31,18 @@ func (hd *handler) Deliver(from *link.Source, packets [][]byte) {
 			continue
 		}
 		if run.qp == nil || run.qp.num != h.DestQP {
-			run.end()
+			if run.qp != nil {
+				run.end()
+			}
 			if run.qp = d.qps.get(h.DestQP); run.qp == nil {
 				d.deliverOther(from, h, payload)
 				continue
 			}
 			run.qp.mu.Lock()
 		}
-		run.take(from, &h, payload)
+		if h.Opcode != roce.SendOnly && h.Opcode != roce.SendOnlyImm || !run.qp.receiveExpress(from, &h, payload) {
+			run.take(from, &h, payload)
+		}
 	}
 	run.end()
 }

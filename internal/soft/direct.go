@@ -165,6 +165,9 @@ func (q *QP) gatherInOrder(dst []byte, t *mlx5.Transfer, off uint64) bool {
 		mem.CopyInOrder(dst, t.Data)
 		return true
 	}
+	if e := mlx5.ParseSGE(t.Data); len(dst) == int(e.Len) && off == 0 && q.dev.keys.Load(dst, e, q.user.PD) {
+		return true
+	}
 	if n := len(dst) - 8; n > 0 {
 		if q.gather(dst[:n], t, off, false) != nil {
 			return false

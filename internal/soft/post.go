@@ -57,18 +57,11 @@ func (q *QP) post(requests []driver.Request, whole bool) (n int, err error) {
 	polled := receipt(q.sendPolled.Load())
 	s.sq.FreeTo(polled.blocks())
 	room := q.caps.SendDepth - int(q.sendPosted-polled.requests())
-	var before mlx5.SendQueue
-	if whole {
-		before = s.sq
+	if op := requests[0].Op; (op == driver.OpSend || op == driver.OpSendImm) && (!whole || len(requests) == 1) {
+		n = q.sendExpress(s, requests[:max(0, min(len(requests), room))])
 	}
-	for ; n < len(requests); n++ {
-		if err = q.encode(s, &requests[n], n < room); err != nil {
-			break
-		}
-		q.sendPosted++
-	}
-	if whole && err != nil {
-		s.sq, q.sendPosted, n = before, q.sendPosted-uint32(n), 0
+	if n < len(requests) {
+		n, err = q.encodeFrom(n, requests, room, whole)
 	}
 	if _, ok := s.sq.Doorbell(); ok {
 		q.sendPI = s.sq.Submitted()
@@ -88,6 +81,39 @@ func (q *QP) post(requests []driver.Request, whole bool) (n int, err error) {
 	}
 	q.mu.Unlock()
 	return n, err
+}
+
+// encodeFrom writes the WQEs of requests from number n on, and returns the number
+// of the first that it refused. If whole is set, a refusal takes them all back.
+func (q *QP) encodeFrom(n int, requests []driver.Request, room int, whole bool) (int, error) {
+	s, first := q.sender, n
+	var before mlx5.SendQueue
+	if whole {
+		before = s.sq
+	}
+	for ; n < len(requests); n++ {
+		if err := q.encode(s, &requests[n], n < room); err != nil {
+			if whole {
+				s.sq, q.sendPosted, n = before, q.sendPosted-uint32(n-first), first
+			}
+			return n, err
+		}
+		q.sendPosted++
+	}
+	return n, nil
+}
+
+func flagsOf(r *driver.Request) (flags mlx5.Flags) {
+	if !r.Unsignaled {
+		flags |= mlx5.CQEAlways
+	}
+	if r.Solicited {
+		flags |= mlx5.Solicited
+	}
+	if r.Fence {
+		flags |= mlx5.FenceReads
+	}
+	return flags
 }
 
 func (q *QP) wrongState(what string) error {
@@ -120,17 +146,7 @@ func (q *QP) encode(s *sender, r *driver.Request, room bool) error {
 	if !room {
 		return queueFull("SendDepth", q.caps.SendDepth)
 	}
-	op := operations[r.Op]
-	var flags mlx5.Flags
-	if !r.Unsignaled {
-		flags |= mlx5.CQEAlways
-	}
-	if r.Solicited {
-		flags |= mlx5.Solicited
-	}
-	if r.Fence {
-		flags |= mlx5.FenceReads
-	}
+	op, flags := operations[r.Op], flagsOf(r)
 	if op.wqe == mlx5.OpUMR {
 		return q.encodeKeyWork(s, r, flags, op.kind)
 	}

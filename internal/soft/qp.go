@@ -197,7 +197,9 @@ func (q *QP) Close() error {
 // settle does whatever the last event made possible. Every holder of the lock
 // that changed something calls it before unlocking.
 func (q *QP) settle() {
-	q.transmit()
+	if q.owesResponse() || q.hasRequests() {
+		q.transmit()
+	}
 	// Acknowledgements have left by now: the program may exit on seeing these.
 	q.showReceived()
 	if q.overran {
@@ -209,13 +211,23 @@ func (q *QP) settle() {
 	}
 }
 
+func (q *QP) owesResponse() bool {
+	r := q.responder
+	return r != nil && (r.owed != owesNothing || r.replying)
+}
+
+func (q *QP) hasRequests() bool {
+	s := q.sender
+	return s != nil && (s.cur != s.sq.PI || s.creditDue)
+}
+
 // transmit sends the responses and then the requests that the path has room for.
 func (q *QP) transmit() {
 	out := burst{qp: q, path: q.path, budget: burstBytes}
-	if r := q.responder; r != nil && (r.owed != owesNothing || r.replying) {
+	if q.owesResponse() {
 		q.respond(&out)
 	}
-	if s := q.sender; s != nil && (s.cur != s.sq.PI || s.creditDue) {
+	if q.hasRequests() {
 		q.request(&out)
 	}
 	out.end()

@@ -1,8 +1,6 @@
 package soft
 
 import (
-	"encoding/binary"
-
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/mlx5"
 )
@@ -28,27 +26,44 @@ type receive struct {
 func (r *recvQueue) post(receives []driver.Receive, seq uint32, room, depth, sges int) (int, error) {
 	for i := range receives {
 		w := &receives[i]
-		if _, err := driver.CheckReceive(sges, w); err != nil {
-			return i, err
+		// Nearly every receive is one span, which needs less care.
+		single := len(w.More) == 0 && uint(w.Local.Len-1) < driver.MaxMessage && sges > 0
+		if !single {
+			if _, err := driver.CheckReceive(sges, w); err != nil {
+				return i, err
+			}
 		}
 		if i >= room {
 			return i, queueFull("RecvDepth", depth)
 		}
-		if !r.holds.AddSpans(&w.Local, w.More, seq) {
+		if !r.holds.Add(w.Local.Mem, seq) || !single && !r.holds.AddSpans(&w.Local, w.More, seq) {
 			return i, errRegionClosed
 		}
-		if rest := putSpans(r.ring.From(seq * r.stride)[:r.stride], &w.Local, w.More); len(rest) > 0 {
-			mlx5.SGE{Key: mlx5.EndOfList}.Put(rest)
+		used := uint32(mlx5.Octoword)
+		if single {
+			sgeOf(&w.Local).Put(r.entry(seq, 0))
+		} else {
+			used = r.stride - uint32(len(putSpans(r.ring.From(seq * r.stride)[:r.stride], &w.Local, w.More)))
 		}
-		binary.NativeEndian.PutUint64(r.ids.From(seq*8), w.ID)
+		if used < r.stride {
+			mlx5.SGE{Key: mlx5.EndOfList}.Put(r.entry(seq, used))
+		}
+		*r.id(seq) = w.ID
 		seq++
 	}
 	return len(receives), nil
 }
 
+// entry returns the data segment at an offset in a WQE.
+func (r *recvQueue) entry(seq, offset uint32) []byte {
+	return mlx5.At[[mlx5.Octoword]byte](&r.ring, seq*r.stride+offset)[:]
+}
+
+func (r *recvQueue) id(seq uint32) *uint64 { return mlx5.At[uint64](&r.ids, seq*8) }
+
 // take claims the oldest WQE. Its list points into the ring.
 func (r *recvQueue) take(w *receive) {
-	w.seq, w.id = r.taken, binary.NativeEndian.Uint64(r.ids.From(r.taken*8))
+	w.seq, w.id = r.taken, *r.id(r.taken)
 	w.list = mlx5.ReceiveList(r.ring.From(r.taken * r.stride)[:r.stride])
 	r.taken++
 }

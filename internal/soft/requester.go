@@ -74,7 +74,7 @@ func since(p, q roce.PSN) uint32 { return uint32(p.Sub(q)) & 0xffffff }
 func previous(p roce.PSN) roce.PSN { return p.Add(0xffffff) }
 
 func (s *sender) control(counter uint16) mlx5.WQE {
-	return s.sq.Ring.From(uint32(counter) * mlx5.BlockSize)
+	return s.sq.Ring.Block(counter)[:]
 }
 
 func after(counter uint16, w mlx5.WQE) uint16 {
@@ -292,9 +292,7 @@ func (q *QP) sendMessage(out *burst, w mlx5.WQE, t *mlx5.Transfer) bool {
 		h.Solicited = last && flags&mlx5.Solicited != 0 && op != mlx5.OpWrite
 		h.MigReq = i == 0 && op == mlx5.OpWrite && q.wantsGrant(t)
 		if reliable {
-			// Only a software adapter is known to acknowledge, late, without being asked.
-			h.AckReq = s.mustAsk || inFlight+1 >= limit || s.unasked+1 >= limit/2 ||
-				last && (flags.Signaled() || !q.kin || s.grants.newest != nil)
+			h.AckReq = s.mustAsk || s.windowAsks(inFlight, limit) || last && q.messageAsks(flags.Signaled())
 		} else {
 			h.Opcode |= roce.UC
 		}
@@ -321,6 +319,18 @@ func (q *QP) sendMessage(out *burst, w mlx5.WQE, t *mlx5.Transfer) bool {
 		q.complete(0, 0)
 	}
 	return true
+}
+
+// windowAsks says whether the next packet must ask for an acknowledgement to keep the window moving.
+func (s *sender) windowAsks(inFlight, limit uint32) bool {
+	return inFlight+1 >= limit || s.unasked+1 >= limit/2
+}
+
+// messageAsks says whether a message's last packet must. Only a software adapter
+// is known to acknowledge, late, without being asked; a one-copy request may be
+// waiting for this one.
+func (q *QP) messageAsks(signaled bool) bool {
+	return signaled || !q.kin || q.sender.grants.newest != nil
 }
 
 // sendReadRequest asks for a read from s.next on, or for an atomic.

@@ -109,8 +109,13 @@ func (q *QP) onRequest(h *roce.Header, traits roce.Traits, payload []byte) {
 	if traits&(roce.IsRead|roce.IsAtomic) != 0 {
 		return // the reply acknowledges it
 	}
+	q.accepted(r, h, len(payload))
+}
+
+// accepted moves on past a packet of a send or a write.
+func (q *QP) accepted(r *responder, h *roce.Header, size int) {
 	q.recvPSN = q.recvPSN.Add(1)
-	q.traffic.bytesReceived += uint64(len(payload))
+	q.traffic.bytesReceived += uint64(size)
 	switch {
 	case q.typ == driver.UC:
 	case h.AckReq:

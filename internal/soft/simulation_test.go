@@ -204,7 +204,7 @@ func (e *end) destroy() {
 // spans cuts a range of an end's buffer into up to four pieces.
 func (s *simulation) spans(e *end, off, n int) (driver.Span, []driver.Span) {
 	var list []driver.Span
-	for pieces := 1 + s.IntN(4); pieces > 1; pieces-- {
+	for pieces := max(1, s.IntN(7)-2); pieces > 1; pieces-- {
 		size := s.IntN(n + 1)
 		list, off, n = append(list, e.span(off, size)), off+size, n-size
 	}
@@ -255,6 +255,9 @@ func (s *simulation) spoil(f *flow, o *op) {
 		o.Remote.Key, o.fails = f.stale, driver.StatusRemoteAccess
 	case remote && s.IntN(2) == 0:
 		o.Remote.Addr, o.fails = f.target.Addr+uint64(arenaLen-o.n+8)&^7, driver.StatusRemoteAccess
+	case o.Local.Len > 0 && s.IntN(2) == 0:
+		o.Local.Key ^= 1
+		o.fails = driver.StatusLocalProtection
 	case len(o.More) > 0 && o.More[len(o.More)-1].Len > 0:
 		o.More[len(o.More)-1].Key ^= 1
 		o.fails = driver.StatusLocalProtection
