@@ -127,6 +127,9 @@ func (c *CQ) Poll(out []driver.Completion) (int, error) {
 		busy := c.dev.poll()
 		if c.seemsEmpty() {
 			c.dev.pause(c.countEmpty(busy))
+		}
+		// A pause can be long, and "empty" must not be older than other events.
+		if c.seemsEmpty() {
 			return 0, nil
 		}
 		c.countEmpty(true)
