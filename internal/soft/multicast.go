@@ -30,10 +30,23 @@ func (g *groups) deliver(from *link.Source, h *roce.Header, payload []byte) bool
 	for _, q := range members {
 		run := delivery{qp: q}
 		q.mu.Lock()
-		run.take(from, h, payload)
+		if !q.noEcho || !q.sentItself(from, h) {
+			run.take(from, h, payload)
+		}
 		run.end()
 	}
 	return len(members) > 0
+}
+
+// SkipOwnMulticast keeps the QP from receiving what it sends to its own groups.
+func (q *QP) SkipOwnMulticast() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.noEcho = true
+}
+
+func (q *QP) sentItself(from *link.Source, h *roce.Header) bool {
+	return h.SrcQP == q.num && slices.ContainsFunc(*q.dev.addrs.Load(), func(a link.Addr) bool { return a.IP == from.Remote })
 }
 
 // countGroups changes the number of groups that an open QP is in.

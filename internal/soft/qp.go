@@ -63,8 +63,10 @@ type QP struct {
 	replies []reply
 
 	closed     bool
+	noEcho     bool // it skips its own multicast
 	answered   bool // the peer has sent a packet
 	kin        bool // the peer is a software adapter
+	ownPeer    bool // the peer is a QP of this device
 	offered    bool // the peer has been granted memory through this QP
 	overran    bool // a completion was lost
 	backlogged bool
