@@ -26,13 +26,8 @@ type datagramRoute struct {
 // prepareRoute opens the way to a remote host when an address handle is made,
 // so that its datagrams can arrive before any is sent.
 func (d *Device) prepareRoute(local, remote netip.Addr) error {
-	if remote.IsMulticast() || remote.IsLoopback() {
+	if remote.IsMulticast() || remote.IsLoopback() || d.hasAddr(remote) {
 		return nil
-	}
-	for _, a := range *d.addrs.Load() {
-		if a.IP == remote {
-			return nil
-		}
 	}
 	if local.Is4() != remote.Is4() {
 		return driver.Invalid("source GID %v and destination %v are of different families", local, remote)

@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -199,6 +200,10 @@ func (d *Device) GIDs(port int) ([]driver.GIDEntry, error) {
 		}
 	}
 	return table, nil
+}
+
+func (d *Device) hasAddr(ip netip.Addr) bool {
+	return slices.ContainsFunc(*d.addrs.Load(), func(a link.Addr) bool { return a.IP == ip })
 }
 
 // source returns the local end of an address, and its index in the GID table.

@@ -78,7 +78,7 @@ func opening(peerQPN, firstPSN uint32, access driver.Access) uint64 {
 func (q *QP) open() {
 	// A pipelined QP's state changes on a signature error, which takes the lock.
 	pipelined := q.sender != nil && q.sender.pipelined
-	if a := &q.attrs; q.typ == driver.RC && a.State >= driver.StateRTS && q.link.Kind == link.Self && !pipelined {
+	if a := &q.attrs; q.typ == driver.RC && a.State >= driver.StateRTS && q.ownPeer && !pipelined {
 		q.opening.Store(opening(a.DestQPN, a.RecvPSN, a.Access))
 	}
 }
@@ -99,11 +99,43 @@ func (q *QP) mayGoDirect(op mlx5.Opcode, t *mlx5.Transfer) bool {
 	if op == mlx5.OpWriteImm || t.Len == 0 || q.typ != driver.RC || op.IsAtomic() && t.RemoteAddr%8 != 0 {
 		return false
 	}
-	return q.link.Direct || q.sender.grants.find(t.RemoteKey) != nil
+	return q.link.Direct || q.sender.grants.find(t.RemoteKey) != nil || q.ownPeer && q.inPlace(op, t)
+}
+
+// inPlace reports whether a write or read within this device goes through a key
+// into the memory that it comes from. Packets cannot carry that on a lossy link:
+// a resend would transform bytes that have been replaced.
+func (q *QP) inPlace(op mlx5.Opcode, t *mlx5.Transfer) (overlaps bool) {
+	peer := q.dev.qps.get(q.attrs.DestQPN)
+	if peer == nil || t.Inline || op.IsAtomic() {
+		return false
+	}
+	near, far := keys.LocalRead, keys.RemoteWrite
+	if op == mlx5.OpRead {
+		near, far = keys.LocalWrite, keys.RemoteRead
+	}
+	var local, remote keys.Access
+	if q.dev.keys.Open(&remote, t.RemoteKey, t.RemoteAddr, t.Len, far, peer.user) != nil {
+		return false
+	}
+	defer remote.Close()
+	for list := t.Data; len(list) > 0 && !overlaps; list = list[mlx5.Octoword:] {
+		e := mlx5.ParseSGE(list)
+		if q.dev.keys.Open(&local, e.Key, e.Addr, uint64(e.Len), near, q.user) != nil {
+			return false
+		}
+		if remote.Plain() == nil {
+			overlaps = remote.Overlaps(local.Plain())
+		} else if local.Plain() == nil {
+			overlaps = local.Overlaps(remote.Plain())
+		}
+		local.Close()
+	}
+	return overlaps
 }
 
 func (q *QP) goDirect(op mlx5.Opcode, t *mlx5.Transfer) (done bool) {
-	if q.link.Direct {
+	if q.ownPeer {
 		done = q.visit(op, t)
 	} else {
 		done = q.useGrant(op, t)

@@ -150,6 +150,7 @@ func (q *QP) connect(a *driver.QPAttrs, mask driver.QPMask) error {
 	}
 	q.shut()
 	q.path, q.link, q.mtu, a.Address.GIDIndex = path, info, uint32(mtu), index
+	q.ownPeer = info.Kind == link.Self || onNetwork(info.Kind) && d.hasAddr(remote) && d.qps.get(a.DestQPN) != nil
 	return nil
 }
 

@@ -171,7 +171,7 @@ func (q *QP) begin(out *burst, w mlx5.WQE, t *mlx5.Transfer, valid bool) outcome
 			if s.spoiled != nil {
 				return q.failInTurn(out, mlx5.LocalProtection, s.spoiled.Reason)
 			}
-		} else if !s.afterSend || t.Len >= worthWaiting {
+		} else if !s.afterSend || t.Len >= worthWaiting || q.link.Lossy {
 			return q.awaitEarlier()
 		}
 	}
