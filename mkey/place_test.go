@@ -37,3 +37,21 @@ func TestInPlaceUnderLoss(t *testing.T) {
 		})
 	})
 }
+
+func TestReadOfAForbiddenLengthChangesNothing(t *testing.T) {
+	for name, peer := range map[string]string{"self": "", "network": "10.0.0.2"} {
+		t.Run(name, func(t *testing.T) {
+			network := sim.NewNetwork(sim.Config{MTU: 1024})
+			near := simulated(t, network, "10.0.0.1")
+			far := near
+			if peer != "" {
+				far = simulated(t, network, peer)
+			}
+			a, b := connect(near, far, defaults)
+			buf := make([]byte, 8*512)
+			_, span := a.key(t, mkey.Config{Spans: a.spans(buf), XTS: &mkey.XTS{DEK: must(mkey.NewDEK(near, keyref.Bytes(1, 64), nil)), BlockSize: 512}})
+			is(t, a.do(read(span.Slice(0, 6*512+7), b.span(keyref.Bytes(2, len(buf))).Remote())), verbena.StatusLocalProtection)
+			equal(t, buf, make([]byte, len(buf)))
+		})
+	}
+}

@@ -155,7 +155,7 @@ func (q *QP) begin(out *burst, w mlx5.WQE, t *mlx5.Transfer, valid bool) outcome
 	if reading || !t.Inline && len(t.Data) > mlx5.Octoword {
 		right := keys.LocalRead
 		if reading {
-			right = keys.LocalWrite
+			right = keys.LocalFill
 		}
 		if f := q.checkList(t.Data, right, q.user); f != nil {
 			return q.failInTurn(out, mlx5.LocalProtection, f.Reason)

@@ -16,6 +16,9 @@ const (
 	RemoteRead   = Right(mlx5.MayReadRemote)
 	RemoteWrite  = Right(mlx5.MayWriteRemote)
 	RemoteAtomic = Right(mlx5.MayAtomic)
+	// LocalFill is LocalWrite for a transfer that, unlike a receive, cannot end
+	// sooner. No key has its extra bit.
+	LocalFill = LocalWrite | 0x80
 )
 
 func (r Right) writes() bool { return r&(LocalRead|RemoteRead) == 0 }
