@@ -69,6 +69,9 @@ func (q *QP) Modify(a *driver.QPAttrs, mask driver.QPMask) error {
 	}
 	q.open()
 	q.settle()
+	if q.pooled && q.sender != nil {
+		q.watch() // what waited in SQD may have drained it
+	}
 	return nil
 }
 

@@ -164,7 +164,7 @@ func (q *QP) attachSender() error {
 	s.sq = mlx5.SendQueue{
 		Ring: ring, Slots: slots, QPN: q.num, MaxSGE: mlx5.MaxOctowords, Mode: mlx5.SignalVerbs, PI: q.sendPI,
 	}
-	s.tail, s.retired, s.use = q.sendPI, q.sendPosted, usage{}
+	s.tail, s.retired, s.use, s.pipelined = q.sendPI, q.sendPosted, usage{}, false
 	q.sender = s
 	s.restart(q)
 	return nil

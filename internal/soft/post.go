@@ -63,6 +63,10 @@ func (q *QP) post(requests []driver.Request, whole bool) (n int, err error) {
 	if n < len(requests) {
 		n, err = q.encodeFrom(n, requests, room, whole)
 	}
+	// This comes first, since a failure gives a pooled QP's sender to another QP.
+	if err != nil && s.tail == s.sq.PI {
+		s.holds.Clear()
+	}
 	if _, ok := s.sq.Doorbell(); ok {
 		q.sendPI = s.sq.Submitted()
 		q.traffic.requests += uint64(n)
@@ -71,9 +75,6 @@ func (q *QP) post(requests []driver.Request, whole bool) (n int, err error) {
 			q.flushSends()
 		}
 		q.settle()
-	}
-	if err != nil && s.tail == s.sq.PI {
-		s.holds.Clear()
 	}
 	if q.pooled && q.sender != nil {
 		s.use.seen = true
