@@ -75,14 +75,16 @@ func (e *CQE) Put(c *Completion) {
 	if c.Solicited {
 		last |= 2
 	}
+	last |= uint64(c.WQEOpcode)<<56 | uint64(c.QPN)<<32 | uint64(c.Counter)<<16
 	be.PutUint64(e[0:], c.Private[0])
 	be.PutUint64(e[8:], c.Private[1])
 	be.PutUint64(e[16:], 0)
 	be.PutUint64(e[24:], uint64(source)<<32)
-	be.PutUint64(e[32:], uint64(c.UserIndex)<<32|uint64(c.Imm))
+	be.PutUint32(e[32:], c.UserIndex)
+	be.PutUint32(e[36:], c.Imm)
 	be.PutUint64(e[40:], uint64(c.Len))
 	be.PutUint64(e[48:], stamp)
-	be.PutUint64(e[56:], uint64(c.WQEOpcode)<<56|uint64(c.QPN)<<32|uint64(c.Counter)<<16|last)
+	be.PutUint64(e[56:], last)
 }
 
 // Parse decodes the entry into c.

@@ -69,45 +69,52 @@ func ceilPow2(n int) uint32 { return 1 << bits.Len(uint(max(n, 1)-1)) }
 // Timestamp reads the clock of completions, in nanoseconds. It is never zero.
 func (d *Device) Timestamp() uint64 { return uint64(d.now()) + 1 }
 
+func (c *CQ) timestamp() uint64 {
+	if !c.stamp {
+		return 0
+	}
+	return c.dev.Timestamp()
+}
+
 // push adds completions, and reports false if one was lost to an overrun.
 func (c *CQ) push(done ...mlx5.Completion) bool {
-	var now uint64
-	if c.stamp {
-		now = c.dev.Timestamp()
-	}
+	now, ok := c.timestamp(), true
 	c.mu.Lock()
 	for i := range done {
-		e, w := c.claim(), &done[i]
-		if e == nil {
-			c.mu.Unlock()
-			return false
-		}
-		w.Timestamp = now
-		e.Put(w)
-		c.publish(w.Solicited || w.Syndrome != 0)
+		done[i].Timestamp = now
+		ok = c.add(&done[i]) && ok
 	}
 	c.mu.Unlock()
+	return ok
+}
+
+// add is push of one completion, for a caller that holds the lock.
+func (c *CQ) add(w *mlx5.Completion) bool {
+	if (c.err != nil || c.full()) && !c.makeRoom() {
+		return false
+	}
+	c.ring.At(c.tail).Put(w)
+	c.ring.Publish(c.tail)
+	if c.tail++; c.armed != unarmed {
+		c.announce(w.Solicited || w.Syndrome != 0)
+	}
 	return true
 }
 
 func (c *CQ) full() bool { return int(c.tail-c.head) == len(c.ring)/mlx5.BlockSize }
 
-func (c *CQ) claim() *mlx5.CQE {
+// makeRoom reports whether a full queue has room after all, and otherwise that it overran.
+func (c *CQ) makeRoom() bool {
 	if c.err == nil && c.full() && !c.takeSigErrors() {
 		c.err, c.stopped = driver.ErrOverrun, true
 		c.dev.refused("completion", "the CQ overran", "size", c.size)
 		c.dev.event(driver.EventCQOverrun, c.owner)
 		c.fire()
 	}
-	if c.err != nil {
-		return nil
-	}
-	return c.ring.At(c.tail)
+	return c.err == nil
 }
 
-func (c *CQ) publish(solicited bool) {
-	c.ring.Publish(c.tail)
-	c.tail++
+func (c *CQ) announce(solicited bool) {
 	if c.armed == armedAll || c.armed == armedSolicited && solicited {
 		c.fire()
 	}
@@ -160,25 +167,41 @@ func (c *CQ) countEmpty(reset bool) uint32 {
 
 func (c *CQ) take(out []driver.Completion) (n int) {
 	var (
-		w mlx5.Completion
-		q *QP
+		w    mlx5.Completion
+		q    *QP
+		owed receipt // q's newest, which it has yet to be given
 	)
-	for ; n < len(out) && c.head != c.tail && c.ring.Ready(c.head); c.head++ {
+	for ; n < len(out) && c.head != c.tail; c.head++ {
 		e := c.ring.At(c.head)
 		if e.Opcode() == mlx5.CQESigError {
 			c.dev.reportSigError(e.SigError())
 			continue
 		}
 		e.Parse(&w)
-		if q == nil || q.num != w.QPN {
-			q = c.dev.qps.get(w.QPN)
+		r := receipt(w.Private[1])
+		if q == nil || q.num != w.QPN || q.life.Load() != w.UserIndex || r.isReceive() != owed.isReceive() {
+			q.free(owed)
+			if q = c.dev.qps.get(w.QPN); q == nil || q.life.Load() != w.UserIndex {
+				q = nil // it has been destroyed or reset since
+				continue
+			}
 		}
-		if q == nil || q.life.Load() != w.UserIndex {
-			continue // the QP has been destroyed or reset since
-		}
-		q.polled(&w, &out[n])
+		owed = r
+		o := &out[n]
 		n++
+		o.ID, o.Status, o.Kind = w.Private[0], statuses[w.Syndrome], r.kind()
+		o.Flags, o.ServiceLevel, o.Imm, o.Len = receiveFlags[w.Opcode&15], w.ServiceLevel, w.Imm, int(w.Len)
+		o.QPN, o.SourceQPN, o.SourceLID, o.Timestamp = w.QPN, w.SourceQPN, 0, w.Timestamp
+		if w.GRH {
+			o.Flags |= driver.HasGRH
+		}
+		if w.Syndrome != 0 && w.Syndrome != mlx5.Flushed {
+			o.Failure = q.failure.Load()
+		} else if o.Failure != nil {
+			o.Failure = nil
+		}
 	}
+	q.free(owed)
 	return n
 }
 
@@ -191,6 +214,7 @@ func newReceipt(kind driver.Kind, blocks uint16, requests uint32) receipt {
 }
 
 func (r receipt) kind() driver.Kind { return driver.Kind(r >> 48) }
+func (r receipt) isReceive() bool   { return r.kind()&^1 == driver.KindReceive }
 func (r receipt) blocks() uint16    { return uint16(r >> 32) }
 func (r receipt) requests() uint32  { return uint32(r) }
 
@@ -216,22 +240,13 @@ var receiveFlags = [16]driver.CompletionFlags{
 	mlx5.CQERecvSendInvalidate: driver.HasInvalidated,
 }
 
-// polled turns a CQE into a completion and frees the room of its request.
-func (q *QP) polled(w *mlx5.Completion, out *driver.Completion) {
-	r := receipt(w.Private[1])
-	out.ID, out.Status, out.Kind = w.Private[0], statuses[w.Syndrome], r.kind()
-	out.Flags, out.ServiceLevel, out.Imm, out.Len = receiveFlags[w.Opcode], w.ServiceLevel, w.Imm, int(w.Len)
-	out.QPN, out.SourceQPN, out.SourceLID, out.Timestamp = w.QPN, w.SourceQPN, 0, w.Timestamp
-	out.Failure = nil
-	if w.GRH {
-		out.Flags |= driver.HasGRH
-	}
-	if w.Syndrome != 0 && w.Syndrome != mlx5.Flushed {
-		out.Failure = q.failure.Load()
-	}
-	if out.Kind == driver.KindReceive || out.Kind == driver.KindReceiveWriteImm {
+// free gives a QP, if there is one, the room of the requests that have been polled.
+func (q *QP) free(r receipt) {
+	switch {
+	case q == nil:
+	case r.isReceive():
 		q.recvPolled.Store(r.requests())
-	} else {
+	default:
 		q.sendPolled.Store(uint64(r))
 	}
 }

@@ -23,28 +23,45 @@ func (hd *handler) Deliver(from *link.Source, packets [][]byte) {
 		h   roce.Header
 		run delivery
 	)
-	for _, pkt := range packets {
+	for len(packets) > 0 {
+		pkt := packets[0]
+		if len(pkt) >= roce.BTHLen {
+			run.turnTo(d, roce.DestQP(pkt))
+			if op := roce.Opcode(pkt[0]); run.qp != nil && (op == roce.SendOnly || op == roce.SendOnlyImm) {
+				if n := run.qp.receiveExpress(from, packets); n > 0 {
+					packets = packets[n:]
+					continue
+				}
+			}
+		}
+		packets = packets[1:]
 		payload, err := h.Parse(pkt)
 		if err != nil {
 			d.totals.update(func(c *driver.Counters) { c.Drops.Malformed++ })
 			d.refused("packet", err.Error(), "from", from.Remote)
 			continue
 		}
-		if run.qp == nil || run.qp.num != h.DestQP {
-			if run.qp != nil {
-				run.end()
-			}
-			if run.qp = d.qps.get(h.DestQP); run.qp == nil {
-				d.deliverOther(from, h, payload)
-				continue
-			}
-			run.qp.mu.Lock()
-		}
-		if h.Opcode != roce.SendOnly && h.Opcode != roce.SendOnlyImm || !run.qp.receiveExpress(from, &h, payload) {
+		// The header that counts is the parsed one: a peer can change a shared ring.
+		if run.turnTo(d, h.DestQP); run.qp != nil {
 			run.take(from, &h, payload)
+		} else {
+			d.deliverOther(from, h, payload)
 		}
 	}
 	run.end()
+}
+
+// turnTo makes the run one for the QP with that number, if there is one.
+func (run *delivery) turnTo(d *Device, qpn uint32) {
+	if run.qp != nil {
+		if run.qp.num == qpn {
+			return
+		}
+		run.end()
+	}
+	if run.qp = d.qps.get(qpn); run.qp != nil {
+		run.qp.mu.Lock()
+	}
 }
 
 // deliverOther takes a packet that is for no QP of the table.

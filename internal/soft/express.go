@@ -3,8 +3,10 @@ package soft
 import (
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/link"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/mlx5"
 	"github.com/verbena-rdma/verbena/internal/roce"
+	"github.com/verbena-rdma/verbena/internal/soft/keys"
 )
 
 // The express path takes a send of one packet, on a sound RC connection, through
@@ -85,30 +87,88 @@ func (q *QP) recordExpress(s *sender, requests []driver.Request) {
 	q.watch()
 }
 
-// receiveExpress takes a send of one packet into a receive of one span, and
-// reports whether it did.
-func (q *QP) receiveExpress(from *link.Source, h *roce.Header, payload []byte) bool {
+// An arrival is what the completion of an express send needs from its packet.
+type arrival struct {
+	id                uint64
+	len, imm          uint32
+	hasImm, solicited bool
+}
+
+// receiveExpress takes as many of the leading packets as are whole sends into
+// receives of one span, and returns their number.
+func (q *QP) receiveExpress(from *link.Source, packets [][]byte) int {
 	r, rq := q.responder, q.receives
 	if r == nil || rq == nil || q.attrs.State != driver.StateRTS || q.typ != driver.RC || !q.answered ||
-		h.PSN != q.recvPSN || r.message != 0 || r.holding || r.gap || rq.taken == q.recvPosted ||
-		from.Congested || !q.link.From(from) || len(payload) > int(q.mtu) {
-		return false
+		r.message != 0 || r.holding || r.gap || r.replying || len(r.done) != 0 || from.Congested || !q.link.From(from) {
+		return 0
 	}
-	seq := rq.taken
-	if rq.stride > mlx5.Octoword && !mlx5.EndsList(rq.entry(seq, mlx5.Octoword)) ||
-		!q.dev.keys.Store(payload, mlx5.ParseSGE(rq.entry(seq, 0)), q.user.PD) {
-		return false
+	n, asked := q.storeExpress(r, packets[:min(len(packets), len(r.arrivals), int(q.recvPosted-rq.taken))])
+	if n == 0 {
+		return 0
 	}
-	r.receive.seq, r.receive.id, r.use.seen = seq, *rq.id(seq), true
-	rq.taken++
-	c := q.received(r, mlx5.CQERecvSend, uint32(len(payload)))
-	if c.Solicited = h.Solicited; h.Opcode == roce.SendOnlyImm {
-		c.Opcode, c.Imm = mlx5.CQERecvSendImm, h.Imm
+	first := rq.taken
+	rq.taken += uint32(n)
+	q.recvPSN, q.msn = q.recvPSN.Add(uint32(n)), (q.msn+uint32(n))&0xffffff
+	q.traffic.packetsReceived += uint64(n)
+	q.retireReceives()
+	if asked {
+		r.owe(owesAck)
+		out := burst{qp: q, path: q.path, budget: burstBytes}
+		q.respond(&out)
+		out.end()
+	} else {
+		r.unacked = true
 	}
-	q.traffic.packetsReceived++
-	q.msn = (q.msn + 1) & 0xffffff
-	if q.accepted(r, h, len(payload)); q.pooled {
-		q.watch()
+	q.showExpress(r.arrivals[:n], first)
+	r.use.seen = true
+	q.watch()
+	return n
+}
+
+func (q *QP) storeExpress(r *responder, packets [][]byte) (n int, asked bool) {
+	var (
+		faulted bool
+		h       roce.Header
+		memory  keys.Cursor
+	)
+	defer memory.Close()
+	defer mem.Recover(mem.Guard(), &faulted)
+	rq := q.receives
+	for _, pkt := range packets {
+		seq := rq.taken + uint32(n)
+		payload, err := h.Parse(pkt)
+		if err != nil || h.Opcode != roce.SendOnly && h.Opcode != roce.SendOnlyImm ||
+			h.DestQP != q.num || h.PSN != q.recvPSN.Add(uint32(n)) || len(payload) > int(q.mtu) ||
+			rq.stride > mlx5.Octoword && !mlx5.EndsList(rq.entry(seq, mlx5.Octoword)) {
+			break
+		}
+		buffer := memory.Open(q.dev.keys, mlx5.ParseSGE(rq.entry(seq, 0)), keys.LocalWrite, q.user.PD)
+		if buffer == nil || len(payload) > len(buffer) {
+			break
+		}
+		mem.CopyInOrder(buffer[:len(payload)], payload)
+		r.arrivals[n] = arrival{*rq.id(seq), uint32(len(payload)), h.Imm, h.Opcode == roce.SendOnlyImm, h.Solicited}
+		q.traffic.bytesReceived += uint64(len(payload))
+		n, asked = n+1, asked || h.AckReq
 	}
-	return true
+	return n, asked
+}
+
+func (q *QP) showExpress(arrivals []arrival, seq uint32) {
+	cq := q.recvCQ
+	c := mlx5.Completion{QPN: q.num, UserIndex: q.life.Load(), SourceQPN: q.attrs.DestQPN, Timestamp: cq.timestamp()}
+	cq.mu.Lock()
+	for i := range arrivals {
+		a := &arrivals[i]
+		c.Opcode, c.Len, c.Imm, c.Solicited, c.Counter = mlx5.CQERecvSend, a.len, 0, a.solicited, uint16(seq)
+		if a.hasImm {
+			c.Opcode, c.Imm = mlx5.CQERecvSendImm, a.imm
+		}
+		seq++
+		c.Private[0], c.Private[1] = a.id, uint64(newReceipt(driver.KindReceive, 0, seq))
+		if !cq.add(&c) {
+			q.overran = true
+		}
+	}
+	cq.mu.Unlock()
 }

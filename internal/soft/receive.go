@@ -138,11 +138,8 @@ func (q *QP) received(r *responder, op mlx5.CQEOpcode, length uint32) *mlx5.Comp
 	r.holding = false
 	if q.srq != nil {
 		q.srq.finish(w.seq)
-	} else if rq := q.receives; rq.taken == q.recvPosted {
-		rq.holds.Clear()
-		rq.use.seen = true
 	} else {
-		rq.holds.Retire(rq.taken)
+		q.retireReceives()
 	}
 	r.done = append(r.done, mlx5.Completion{})
 	c := &r.done[len(r.done)-1]
@@ -152,17 +149,31 @@ func (q *QP) received(r *responder, op mlx5.CQEOpcode, length uint32) *mlx5.Comp
 	return c
 }
 
+// retireReceives lets go of the memory of the QP's own receives that have been taken.
+func (q *QP) retireReceives() {
+	if rq := q.receives; rq.taken == q.recvPosted {
+		rq.holds.Clear()
+		rq.use.seen = true
+	} else {
+		rq.holds.Retire(rq.taken)
+	}
+}
+
 func (q *QP) failReceive(r *responder, syndrome mlx5.Syndrome) {
 	q.received(r, mlx5.CQERecvError, 0).Syndrome = syndrome
 }
 
 func (q *QP) showReceived() {
 	if r := q.responder; r != nil && len(r.done) > 0 {
-		if !q.recvCQ.push(r.done...) {
-			q.overran = true
-		}
-		r.done = r.done[:0]
+		q.pushReceived(r)
 	}
+}
+
+func (q *QP) pushReceived(r *responder) {
+	if !q.recvCQ.push(r.done...) {
+		q.overran = true
+	}
+	r.done = r.done[:0]
 }
 
 func (q *QP) flushReceives() {

@@ -41,7 +41,8 @@ type responder struct {
 
 	notifiedAt time.Duration
 
-	use usage
+	use      usage
+	arrivals [32]arrival
 }
 
 // A debt is the acknowledgement that a responder has yet to send. Each covers those below it.
@@ -109,13 +110,8 @@ func (q *QP) onRequest(h *roce.Header, traits roce.Traits, payload []byte) {
 	if traits&(roce.IsRead|roce.IsAtomic) != 0 {
 		return // the reply acknowledges it
 	}
-	q.accepted(r, h, len(payload))
-}
-
-// accepted moves on past a packet of a send or a write.
-func (q *QP) accepted(r *responder, h *roce.Header, size int) {
 	q.recvPSN = q.recvPSN.Add(1)
-	q.traffic.bytesReceived += uint64(size)
+	q.traffic.bytesReceived += uint64(len(payload))
 	switch {
 	case q.typ == driver.UC:
 	case h.AckReq:

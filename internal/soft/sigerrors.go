@@ -41,7 +41,9 @@ func (c *CQ) pushSigError(err *mlx5.SigError) {
 	}
 	c.dev.sigQueues.Store(c, nil)
 	c.ring.At(c.tail).PutSigError(err)
-	c.publish(false)
+	c.ring.Publish(c.tail)
+	c.tail++
+	c.announce(false)
 }
 
 // takeSigErrors hands over the signature errors in the ring, closes the gaps,

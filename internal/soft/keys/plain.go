@@ -5,30 +5,47 @@ import (
 	"github.com/verbena-rdma/verbena/internal/mlx5"
 )
 
-// Load and Store are Open, one move and Close in a single call, for the commonest
-// key: a local one of a region in one piece. They report false for any other key
-// and for any fault, which the caller then learns from Open.
+// A Cursor is a short way through the gate for the commonest key: that of a
+// region in one piece. It stays on the region while the key stays the same. Its
+// zero value is ready, and it must be closed.
+type Cursor struct {
+	region *region // pinned
+	key    uint32
+}
 
-// Load fills dst from the start of e, the last bytes last.
+// Open makes the checks of Table.Open and returns e's memory, which lasts until
+// the next call. For any other key and for any fault it returns nil; Table.Open
+// then says which. The caller guards against memory faults.
+func (c *Cursor) Open(t *Table, e mlx5.SGE, need Right, pd uint32) []byte {
+	if c.region == nil || c.key != e.Key {
+		c.Close()
+		r := t.regions.get(e.Key)
+		if r == nil || len(r.buffers) != 1 || !r.pin() {
+			return nil
+		}
+		c.region, c.key = r, e.Key
+	}
+	r := c.region
+	if r.check(e.Addr, uint64(e.Len), mlx5.Rights(need), pd) != nil {
+		return nil
+	}
+	off := e.Addr - r.addr
+	return r.buffers[0][off : off+uint64(e.Len)]
+}
+
+// Close leaves the region.
+func (c *Cursor) Close() {
+	if c.region != nil {
+		c.region.unpin()
+		c.region = nil
+	}
+}
+
+// Load fills dst with all of e, the last bytes last, if a Cursor can.
 func (t *Table) Load(dst []byte, e mlx5.SGE, pd uint32) bool {
-	return t.movePlain(dst, e, mlx5.MayReadLocal, pd)
-}
-
-// Store puts src at the start of e, the last bytes last.
-func (t *Table) Store(src []byte, e mlx5.SGE, pd uint32) bool {
-	return t.movePlain(src, e, mlx5.MayWriteLocal, pd)
-}
-
-func (t *Table) movePlain(b []byte, e mlx5.SGE, need mlx5.Rights, pd uint32) (ok bool) {
-	r := t.regions.get(e.Key)
-	if r == nil || len(r.buffers) != 1 || len(b) > int(e.Len) || r.check(e.Addr, uint64(e.Len), need, pd) != nil || !r.pin() {
-		return false
-	}
-	dst, src := r.buffers[0][e.Addr-r.addr:][:len(b)], b
-	if need == mlx5.MayReadLocal {
-		dst, src = src, dst
-	}
-	ok = mem.TryCopy(dst, src, true)
-	r.unpin()
+	var c Cursor
+	src := c.Open(t, e, LocalRead, pd)
+	ok := src != nil && len(src) == len(dst) && mem.TryCopy(dst, src, true)
+	c.Close()
 	return ok
 }
