@@ -26,6 +26,7 @@ type Set struct {
 	ready   [64]unix.EpollEvent
 	count   int
 	collect func(uintptr) bool
+	peek    func(uintptr) // collect, for a Wait that must not block
 }
 
 // A Watch is one descriptor in a Set.
@@ -56,6 +57,7 @@ func New() (*Set, error) {
 		s.count, err = unix.EpollWait(int(fd), s.ready[:], 0)
 		return s.count > 0 || err != nil
 	}
+	s.peek = func(fd uintptr) { s.collect(fd) }
 	return s, nil
 }
 
@@ -116,7 +118,7 @@ func (s *Set) Wait(deadline time.Time) {
 		return
 	}
 	if s.nudged.Load() || s.raw.Read(s.collect) != nil {
-		_ = s.raw.Control(func(fd uintptr) { s.collect(fd) })
+		_ = s.raw.Control(s.peek)
 	}
 	s.nudged.Store(false)
 	for _, event := range s.ready[:max(s.count, 0)] {

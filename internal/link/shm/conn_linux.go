@@ -5,11 +5,11 @@ import (
 	"io"
 	"os"
 	"sync"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/verbena-rdma/verbena/internal/link/events"
-	"github.com/verbena-rdma/verbena/internal/mem"
 )
 
 // A message is what a ring's writer and reader tell each other over their socket.
@@ -77,51 +77,61 @@ func (c *conn) watchWith(set *events.Set, ready func()) (err error) {
 	return err
 }
 
+// call is sendmsg or recvmsg without waiting. Unlike those of package unix it
+// allocates nothing, since doorbells are on the data path.
+func (c *conn) call(trap uintptr, m *message, control []byte, flags uintptr) (n int, got unix.Msghdr, errno unix.Errno) {
+	data := unix.Iovec{Base: (*byte)(unsafe.Pointer(m)), Len: messageBytes}
+	h := unix.Msghdr{Iov: &data, Iovlen: 1, Control: unsafe.SliceData(control)}
+	h.SetControllen(len(control))
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	r, _, errno := unix.Syscall(trap, uintptr(c.fd), uintptr(unsafe.Pointer(&h)), flags|unix.MSG_DONTWAIT)
+	return int(r), unix.Msghdr{Controllen: h.Controllen, Flags: h.Flags}, errno
+}
+
 // send sends m, and the descriptor file unless it is negative.
 func (c *conn) send(m message, file int) error {
-	var b [messageBytes]byte
-	*mem.As[message](b[:]) = m
 	var rights []byte
 	if file >= 0 {
 		rights = unix.UnixRights(file)
 	}
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return os.NewSyscallError("sendmsg", unix.Sendmsg(c.fd, b[:], rights, nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT))
+	if _, _, errno := c.call(unix.SYS_SENDMSG, &m, rights, unix.MSG_NOSIGNAL); errno != 0 {
+		return os.NewSyscallError("sendmsg", errno)
+	}
+	return nil
 }
 
 // bell needs no second try: if the socket is full, its reader has cause to wake.
-func (c *conn) bell() { _ = c.send(message{op: opBell}, -1) }
+func (c *conn) bell() {
+	_, _, _ = c.call(unix.SYS_SENDMSG, &message{op: opBell}, nil, unix.MSG_NOSIGNAL)
+}
 
 // receive returns the next message and its descriptor or -1. The error is
 // unix.EAGAIN if none has come, and anything else ends the connection.
 func (c *conn) receive() (m message, file int, err error) {
-	var b [messageBytes]byte
 	var control [unix.SizeofCmsghdr + 8]byte
-	var n, controlLen, flags int
-	c.mu.RLock()
-	// A reset is reported once, ahead of the messages that came before it.
-	for range 2 {
-		n, controlLen, flags, _, err = unix.Recvmsg(c.fd, b[:], control[:], unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
-		if !errors.Is(err, unix.ECONNRESET) {
-			break
-		}
+	n, got, errno := c.call(unix.SYS_RECVMSG, &m, control[:], unix.MSG_CMSG_CLOEXEC)
+	if errno == unix.ECONNRESET {
+		// A reset is reported once, ahead of the messages that came before it.
+		n, got, errno = c.call(unix.SYS_RECVMSG, &m, control[:], unix.MSG_CMSG_CLOEXEC)
 	}
-	c.mu.RUnlock()
-	if err != nil {
-		return m, -1, err
+	if errno != 0 {
+		return message{}, -1, errno
 	}
-	file = firstFile(control[:controlLen])
+	if file = -1; got.Controllen > 0 {
+		kept := control // only this copy goes to the heap
+		file = firstFile(kept[:got.Controllen])
+	}
 	switch {
-	case n == messageBytes && flags&unix.MSG_TRUNC == 0:
-		return *mem.As[message](b[:]), file, nil
+	case n == messageBytes && got.Flags&unix.MSG_TRUNC == 0:
+		return m, file, nil
 	case n == 0:
 		err = io.EOF
 	default:
 		err = errBadMessage
 	}
 	closeFile(file)
-	return m, -1, err
+	return message{}, -1, err
 }
 
 // firstFile returns the first descriptor in control data, or -1, and closes the others.
