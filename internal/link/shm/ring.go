@@ -42,6 +42,8 @@ const (
 // are in the slot if they fit and in data if not. A slot's word never holds
 // payload, so old bytes cannot pass for a record.
 type ring struct {
+	// Go's nil checks read the first byte, so that line must never change.
+	_ [2 * line]byte
 	// The fields that change at different times are two lines apart, since
 	// processors fetch lines in pairs.
 	consumed atomic.Uint64 // slots<<32 | data bytes; the writer looks only when out of room
@@ -52,7 +54,7 @@ type ring struct {
 	_        [2*line - 8]byte
 	epoch    atomic.Uint64 // the writer's grants of other epochs are revoked
 	busy     atomic.Int64  // the reader's copies in progress under those grants
-	_        [page - 6*line - 16]byte
+	_        [page - 8*line - 16]byte
 
 	slots [slotCount]slot
 	data  [dataBytes]byte
