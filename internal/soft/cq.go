@@ -105,7 +105,7 @@ func (c *CQ) full() bool { return int(c.tail-c.head) == len(c.ring)/mlx5.BlockSi
 
 // makeRoom reports whether a full queue has room after all, and otherwise that it overran.
 func (c *CQ) makeRoom() bool {
-	if c.err == nil && c.full() && !c.takeSigErrors() {
+	if c.err == nil && c.full() && !c.compact() {
 		c.err, c.stopped = driver.ErrOverrun, true
 		c.dev.refused("completion", "the CQ overran", "size", c.size)
 		c.dev.event(driver.EventCQOverrun, c.owner)
@@ -181,8 +181,7 @@ func (c *CQ) take(out []driver.Completion) (n int) {
 		r := receipt(w.Private[1])
 		if q == nil || q.num != w.QPN || q.life.Load() != w.UserIndex || r.isReceive() != owed.isReceive() {
 			q.free(owed)
-			if q = c.dev.qps.get(w.QPN); q == nil || q.life.Load() != w.UserIndex {
-				q = nil // it has been destroyed or reset since
+			if q = c.dev.ownerOf(&w); q == nil {
 				continue
 			}
 		}
@@ -203,6 +202,14 @@ func (c *CQ) take(out []driver.Completion) (n int) {
 	}
 	q.free(owed)
 	return n
+}
+
+// ownerOf returns a completion's QP, or nil if that has been destroyed or reset since.
+func (d *Device) ownerOf(w *mlx5.Completion) *QP {
+	if q := d.qps.get(w.QPN); q != nil && q.life.Load() == w.UserIndex {
+		return q
+	}
+	return nil
 }
 
 // A receipt is the second private word of a CQE. It gives the kind of request,
@@ -287,6 +294,7 @@ func (c *CQ) Resize(size int) error {
 	if c.err != nil {
 		return c.err
 	}
+	c.compact()
 	if pending := int(c.tail - c.head); size < pending {
 		return driver.Invalid("cannot resize a CQ to %d while it holds %d completions", size, pending)
 	}
@@ -312,7 +320,7 @@ func (c *CQ) Close() error {
 		return err
 	}
 	c.mu.Lock()
-	c.takeSigErrors()
+	c.compact()
 	mem.Unmap(c.ring)
 	c.ring, c.head, c.err, c.stopped = nil, c.tail, driver.ErrClosed, true
 	c.mu.Unlock()

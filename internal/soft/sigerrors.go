@@ -21,7 +21,7 @@ func (p *PD) CollectSignatureErrors() {
 		c := key.(*CQ)
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.takeSigErrors()
+		c.compact()
 		return true
 	})
 }
@@ -46,14 +46,15 @@ func (c *CQ) pushSigError(err *mlx5.SigError) {
 	c.announce(false)
 }
 
-// takeSigErrors hands over the signature errors in the ring, closes the gaps,
-// and reports whether there were any.
-func (c *CQ) takeSigErrors() bool {
+// compact hands over the signature errors in the ring, drops the completions of
+// QPs that have been destroyed or reset, and reports whether that made room.
+func (c *CQ) compact() bool {
+	var w mlx5.Completion
 	kept, tail := c.head, c.tail
 	for n := c.head; n != tail; n++ {
 		if e := c.ring.At(n); e.Opcode() == mlx5.CQESigError {
 			c.dev.reportSigError(e.SigError())
-		} else {
+		} else if e.Parse(&w); c.dev.ownerOf(&w) != nil {
 			*c.ring.At(kept) = *e
 			c.ring.Publish(kept)
 			kept++
