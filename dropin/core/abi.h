@@ -134,7 +134,7 @@ struct vb_id {
 	X(create_srq, (struct ibv_srq *srq, struct ibv_srq_attr *attr)) \
 	X(limit_srq, (struct ibv_srq *srq, uint32_t limit)) \
 	X(query_srq, (struct ibv_srq *srq, struct ibv_srq_attr *attr)) \
-	X(create_qp, (struct ibv_qp *qp, struct ibv_qp_cap *cap, int signal_all)) \
+	X(create_qp, (struct ibv_qp *qp, struct ibv_qp_cap *cap, int signal_all, int no_echo)) \
 	X(modify_qp, (struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)) \
 	X(query_qp, (struct ibv_qp *qp, struct ibv_qp_attr *attr)) \
 	X(attach_qp, (struct ibv_qp *qp, void *gid, uint16_t lid, int attach)) \

@@ -28,7 +28,7 @@ type sharedQueue struct {
 }
 
 //export vb_create_qp
-func vb_create_qp(c *C.struct_ibv_qp, caps *C.struct_ibv_qp_cap, signalAll C.int) C.int {
+func vb_create_qp(c *C.struct_ibv_qp, caps *C.struct_ibv_qp_cap, signalAll, noEcho C.int) C.int {
 	send := find[*completionQueue](cmp.Or(c.send_cq, c.recv_cq))
 	recv := find[*completionQueue](cmp.Or(c.recv_cq, c.send_cq))
 	srq := find[*sharedQueue](c.srq)
@@ -58,7 +58,9 @@ func vb_create_qp(c *C.struct_ibv_qp, caps *C.struct_ibv_qp_cap, signalAll C.int
 	if err != nil {
 		return errno(err)
 	}
-	qp.QP = made.(*soft.QP)
+	if qp.QP = made.(*soft.QP); flag(noEcho) {
+		qp.SkipOwnMulticast()
+	}
 	got := qp.Caps()
 	*caps = C.struct_ibv_qp_cap{
 		max_send_wr: C.uint32_t(got.SendDepth), max_send_sge: C.uint32_t(got.SendSGEs), max_inline_data: C.uint32_t(got.Inline),

@@ -141,8 +141,10 @@ func (b *builder) library(l *library) error {
 }
 
 func (b *builder) compile(dir, soname string, extra ...string) error {
-	args := append(slices.Clone(b.cc), "-std=gnu2x", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-fPIC", "-shared",
+	args := append(slices.Clone(b.cc), "-std=gnu2x", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-fPIC", "-shared",
 		"-pthread", "-Wl,-z,defs,-soname,"+soname, "-o", filepath.Join(b.out, soname))
+	// The tests add -Werror here. A warning from a newer compiler must not stop a user.
+	args = append(args, strings.Fields(os.Getenv("CFLAGS"))...)
 	entries, _ := os.ReadDir(filepath.Join(b.source, "dropin", "c", dir)) // libefa has no sources
 	for _, e := range entries {
 		if filepath.Ext(e.Name()) == ".c" {

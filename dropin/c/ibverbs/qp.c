@@ -9,12 +9,17 @@
 	(UC_OPS | IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | \
 	 IBV_QP_EX_WITH_ATOMIC_WRITE)
 
+static uint32_t create_flags(const struct ibv_qp_init_attr_ex *attr)
+{
+	return attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS ? attr->create_flags : 0;
+}
+
 static int check_qp_attr(const struct ibv_qp_init_attr_ex *attr)
 {
 	uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
 	uint64_t ops = attr->qp_type == IBV_QPT_RC ? RC_OPS : attr->qp_type == IBV_QPT_UC ? UC_OPS : SEND_OPS;
 
-	if (attr->comp_mask & ~known || (attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS && attr->create_flags) ||
+	if (attr->comp_mask & ~known || create_flags(attr) & ~IBV_QP_CREATE_BLOCK_SELF_MCAST_LB ||
 	    (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && attr->send_ops_flags & ~ops))
 		return EOPNOTSUPP;
 	return attr->comp_mask & IBV_QP_INIT_ATTR_PD && attr->pd ? vb_check_alloc_type("MLX_QP_ALLOC_TYPE") : EINVAL;
@@ -40,7 +45,7 @@ struct ibv_qp *verbena_create_qp(struct ibv_qp_init_attr_ex *attr, bool extended
 	};
 	qp->cap = attr->cap;
 	qp->sq_sig_all = attr->sq_sig_all;
-	err = VB_CALL(attr->pd, create_qp, &qp->ex.qp_base, &qp->cap, attr->sq_sig_all);
+	err = VB_CALL(attr->pd, create_qp, &qp->ex.qp_base, &qp->cap, attr->sq_sig_all, create_flags(attr));
 	if (!err && (extended || attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) && (err = vb_batch_init(qp)))
 		vb_release(qp);
 	if (!err)

@@ -217,6 +217,36 @@ static void refusals_give_their_reason(void)
 	CHECK(!strcmp(id->event->param.conn.private_data, "no") && !pthread_join(thread, NULL));
 }
 
+static void join_group(struct end *e, const union ibv_gid *group, uint32_t flags)
+{
+	struct ibv_qp_init_attr_ex init = qp_attr(e);
+	struct ibv_qp_attr a = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = 1 };
+
+	init.qp_type = IBV_QPT_UD;
+	init.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+	init.create_flags = flags;
+	CHECK(e->qp = ibv_create_qp_ex(e->context, &init));
+	CHECK(!ibv_modify_qp(e->qp, &a, IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY));
+	CHECK((a.qp_state = IBV_QPS_RTR, !ibv_modify_qp(e->qp, &a, IBV_QP_STATE)));
+	CHECK((a.qp_state = IBV_QPS_RTS, !ibv_modify_qp(e->qp, &a, IBV_QP_STATE | IBV_QP_SQ_PSN)));
+	CHECK(!ibv_attach_mcast(e->qp, group, 0) && !post_recv(e, sge_of(e, SIZE)) && !post_recv(e, sge_of(e, SIZE)));
+}
+
+static void own_multicast_can_be_blocked(void)
+{
+	struct ibv_ah_attr to = { .is_global = 1, .port_num = 1, .grh.dgid.raw = { [10] = 0xff, 0xff, 239, 1, 2, 3 } };
+	struct end a = new_end(open_device()), b = new_end(a.context), *senders[] = { &a, &b };
+
+	join_group(&a, &to.grh.dgid, IBV_QP_CREATE_BLOCK_SELF_MCAST_LB);
+	join_group(&b, &to.grh.dgid, 0);
+	for (int i = 0; i < 2; i++) {
+		struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_SEND, .wr.ud = { ibv_create_ah(senders[i]->pd, &to), 0xffffff, 1 } };
+
+		CHECK(!ibv_post_send(senders[i]->qp, &wr, &bad) && next(&b).src_qp == senders[i]->qp->qp_num);
+	}
+	CHECK(next(&a).src_qp == b.qp->qp_num);
+}
+
 /* Between the marks, a collector with a hair trigger must find no cause to run. */
 static void traffic_between_marks(void)
 {
@@ -297,4 +327,5 @@ MAIN(TEST(busy_objects_stay), TEST(closing_ends_access), TEST(bad_wr_is_the_firs
      TEST(batches_are_whole), TEST(channels_are_descriptors), TEST(events_reach_their_context),
      TEST(timestamps_follow_the_clock), TEST(unsupported_calls_say_so), TEST(dlopen_finds_the_device),
      TEST(traffic_between_marks),
+     TEST(own_multicast_can_be_blocked),
      TEST(refusals_give_their_reason), TEST(signatures_are_made_and_checked))
