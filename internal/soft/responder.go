@@ -214,7 +214,8 @@ func (q *QP) onSend(r *responder, h *roce.Header, traits roce.Traits, payload []
 	if no := q.store(r, payload, last); no.nak != 0 {
 		return no
 	}
-	if r.message = roce.IsSend; !last {
+	if !last {
+		r.message = roce.IsSend
 		return refusal{}
 	}
 	op, imm := mlx5.CQERecvSend, uint32(0)
@@ -223,6 +224,7 @@ func (q *QP) onSend(r *responder, h *roce.Header, traits roce.Traits, payload []
 		op, imm = mlx5.CQERecvSendImm, h.Imm
 	case traits&roce.HasIETH != 0:
 		if f := q.dev.keys.InvalidateRemote(h.Imm, q.user); f != nil {
+			r.offset -= uint64(len(payload)) // refuse may ask for this packet again
 			return denied(f)
 		}
 		op, imm = mlx5.CQERecvSendInvalidate, h.Imm

@@ -333,3 +333,15 @@ func TestMessageOfTwoGiBIsRefused(t *testing.T) {
 		t.Errorf("Post = %d, %v; want ErrLimit", n, err)
 	}
 }
+
+// The refusal has to wait for the read's responses, so the packet is executed twice.
+func TestBadInvalidationBehindAReadKeepsItsStatus(t *testing.T) {
+	for _, size := range []int{8, 1500} {
+		r, a, b := newPair(t, sim.Config{Capacity: 3}, 16<<10)
+		b.postRecv(0, b.span(8<<10, size))
+		a.post(a.read(b, 8<<10), driver.Request{Op: driver.OpSendInvalidate, Local: a.span(8<<10, size), Remote: b.remote(0)})
+		r.await(a.sends, driver.StatusSuccess)
+		r.await(a.sends, driver.StatusRemoteAccess)
+		r.await(b.recvs, driver.StatusLocalAccess)
+	}
+}
