@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/verbena-rdma/verbena"
+	"github.com/verbena-rdma/verbena/internal/mem"
 )
 
 const (
@@ -48,7 +49,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 		at, step := int(c.read%uint64(c.window)), c.window/creditSteps
 		from := c.ring[at:][:min(int(c.peer.sent-c.read), c.window-at, step)]
 		c.mu.Unlock()
-		n := copy(p[total:], from)
+		n := mem.Copy(p[total:], from)
 		c.mu.Lock()
 		total += n
 		if c.read += uint64(n); c.read-c.mine.consumed >= uint64(step) {

@@ -20,7 +20,7 @@ func memmove(dst, src unsafe.Pointer, n uintptr)
 // which cannot follow the ordering that completions give across processes.
 func Copy(dst, src []byte) int {
 	n := min(len(dst), len(src))
-	memmove(unsafe.Pointer(unsafe.SliceData(dst)), unsafe.Pointer(unsafe.SliceData(src)), uintptr(n))
+	move(unsafe.Pointer(unsafe.SliceData(dst)), unsafe.Pointer(unsafe.SliceData(src)), uintptr(n))
 	return n
 }
 

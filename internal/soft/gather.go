@@ -1,6 +1,8 @@
 package soft
 
 import (
+	"github.com/verbena-rdma/verbena/internal/link"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/mlx5"
 	"github.com/verbena-rdma/verbena/internal/soft/keys"
 )
@@ -20,6 +22,14 @@ func (q *QP) checkList(list []byte, right keys.Right, user keys.User) *keys.Faul
 	return nil
 }
 
+// pusher returns the way to copy to the peer, if that is another process.
+func (q *QP) pusher() *mem.Pusher {
+	if q.link == nil || q.link.Kind != link.SHM {
+		return nil
+	}
+	return &q.sender.pusher
+}
+
 // gather fills dst from a transfer's data, starting off bytes in.
 func (q *QP) gather(dst []byte, t *mlx5.Transfer, off uint64, repeat bool) *keys.Fault {
 	if t.Inline {
@@ -33,13 +43,15 @@ func (q *QP) gather(dst []byte, t *mlx5.Transfer, off uint64, repeat bool) *keys
 			off -= size
 			continue
 		}
-		var a keys.Access
-		if f := q.dev.keys.Open(&a, e.Key, e.Addr, size, keys.LocalRead, q.user); f != nil {
-			return f
-		}
 		n := min(uint64(len(dst)), size-off)
-		if f := q.finish(&a, a.Read(dst[:n], off, repeat)); f != nil {
-			return f
+		if !q.dev.keys.Load(dst[:n], e, off, q.user.PD, q.pusher()) {
+			var a keys.Access
+			if f := q.dev.keys.Open(&a, e.Key, e.Addr, size, keys.LocalRead, q.user); f != nil {
+				return f
+			}
+			if f := q.finish(&a, a.Read(dst[:n], off, repeat)); f != nil {
+				return f
+			}
 		}
 		dst, off = dst[n:], 0
 	}

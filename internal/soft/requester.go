@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/mlx5"
 	"github.com/verbena-rdma/verbena/internal/roce"
 	"github.com/verbena-rdma/verbena/internal/soft/keys"
@@ -43,6 +44,7 @@ type requester struct {
 	recovery
 	window window
 	carry  keys.Carry
+	pusher mem.Pusher
 	grants grants
 	// spoiled is why the result of an atomic that ran directly could not be stored.
 	spoiled  *keys.Fault

@@ -41,11 +41,17 @@ func (c *Cursor) Close() {
 	}
 }
 
-// Load fills dst with all of e, the last bytes last, if a Cursor can.
-func (t *Table) Load(dst []byte, e mlx5.SGE, pd uint32) bool {
+// Load fills dst from e, starting off bytes in, if a Cursor can. The last bytes
+// are stored last. If another processor is to read dst, push may be set.
+func (t *Table) Load(dst []byte, e mlx5.SGE, off uint64, pd uint32, push *mem.Pusher) (ok bool) {
 	var c Cursor
-	src := c.Open(t, e, LocalRead, pd)
-	ok := src != nil && len(src) == len(dst) && mem.TryCopy(dst, src, true)
+	if src := c.Open(t, e, LocalRead, pd); src != nil && within(off, uint64(len(dst)), uint64(len(src))) {
+		if src = src[off:][:len(dst)]; push != nil && len(dst) >= mem.PushSize {
+			ok = push.TryCopy(dst, src)
+		} else {
+			ok = mem.TryCopy(dst, src, true)
+		}
+	}
 	c.Close()
 	return ok
 }
