@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/settings"
@@ -151,4 +152,26 @@ func (d *Device) resolvePeer(ctx context.Context, address string) (netip.AddrPor
 	}
 	_, own, err := d.findPort(netip.Addr{})
 	return netip.AddrPortFrom(own.Addr, to.Port()), err
+}
+
+// dialable replaces the wildcard in a local address, if it stands for one address
+// only. A dialer would take the wildcard for its own device's.
+func (d *Device) dialable(at netip.AddrPort) netip.AddrPort {
+	if at.Addr().IsUnspecified() && d.onlyAddr.IsValid() {
+		return netip.AddrPortFrom(d.onlyAddr, at.Port())
+	}
+	return at
+}
+
+// opAt names a call at an address as it was typed, and adds the IP address that
+// this came to. If it came to none, the cause quotes it already.
+func opAt(op, typed string, resolved netip.AddrPort) string {
+	if !resolved.IsValid() {
+		return op
+	}
+	op += " " + strings.TrimSpace(typed)
+	if ip := resolved.Addr(); !ip.IsUnspecified() && !strings.Contains(typed, ip.String()) {
+		op += " (" + ip.String() + ")"
+	}
+	return op
 }

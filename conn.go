@@ -23,6 +23,8 @@ import (
 // more second to finish, and reports its real outcome; only after that does it
 // end the connection to get the buffer back. Cancelling Send or Receive never
 // harms the connection.
+//
+// Each side must close its Conn, also after the peer has closed: see [Conn.Done].
 type Conn struct {
 	qp       QP
 	sender   *sender   // nil if the caller runs the send queue

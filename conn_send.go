@@ -60,7 +60,7 @@ func (c *Conn) Write(ctx context.Context, local Span, remote Remote) error {
 	return wrap("write", c.sender.do(ctx, Request{Op: OpWrite, Local: local, Remote: remote}))
 }
 
-// Read fills local from the start of remote.
+// Read fills local, whose region needs LocalWrite, from the start of remote.
 func (c *Conn) Read(ctx context.Context, local Span, remote Remote) error {
 	return wrap("read", c.sender.do(ctx, Request{Op: OpRead, Local: local, Remote: remote}))
 }
@@ -72,7 +72,8 @@ func (c *Conn) Do(ctx context.Context, reqs ...Request) error {
 	return wrap("do", c.sender.do(ctx, reqs...))
 }
 
-// FetchAdd adds n to the 8-byte word at the start of remote, and returns its old value.
+// FetchAdd adds n to the 8-byte word at the start of remote, and returns its old
+// value. The word must be aligned, and is in the peer's own byte order.
 func (c *Conn) FetchAdd(ctx context.Context, remote Remote, n uint64) (old uint64, err error) {
 	old, err = c.sender.atomic(ctx, Request{Op: OpFetchAdd, Remote: remote, Value: n})
 	return old, wrap("fetch-and-add", err)

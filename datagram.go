@@ -2,7 +2,6 @@ package verbena
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 
@@ -17,6 +16,8 @@ const (
 	// DefaultQKey is the Q_Key that the RDMA connection manager gives to datagram
 	// services and multicast groups.
 	DefaultQKey uint32 = 0x01234567
+	// MulticastQPN is the QP number in the destination of a multicast group.
+	MulticastQPN uint32 = 0xffffff
 )
 
 // Activate takes a UD QP from StateReset or StateInit to StateRTS. It will
@@ -89,71 +90,27 @@ func (d *Destination) Address() Address { return d.address }
 // Close frees the address handle. If [QP.Join] made it, the QP leaves the group.
 func (d *Destination) Close() error { return wrap("close destination", d.leaf.close()) }
 
-// Join attaches a UD QP to a multicast group, and returns the destination that
-// reaches its members. The QP needs the group's QKey, which is DefaultQKey on
-// Ethernet. local picks the interface, and may be the zero address.
-//
-// A member receives its own datagrams too. Closing the destination leaves the group.
-func (qp *QP) Join(ctx context.Context, group, local netip.Addr) (*Destination, error) {
-	d := new(Destination)
-	return made(d, "join "+group.String(), qp.join(ctx, d, group.Unmap(), local.Unmap()))
-}
-
-func (qp *QP) join(ctx context.Context, d *Destination, group, local netip.Addr) error {
-	if qp.typ != UD {
-		return driver.Invalid("only a UD QP can join a group")
-	}
-	if !group.IsMulticast() {
-		return driver.Invalid("not a multicast address")
-	}
-	pd := qp.pd
-	var membership driver.Membership
-	err := pd.whileOpen(ctx, func(ctx context.Context) (err error) {
-		membership, err = pd.dev.drv.Join(ctx, local, group)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	g := membership.Group()
-	d.QPN, d.QKey, d.address = g.QPN, g.QKey, pd.dev.publicAddress(g.Address)
-	err = d.leaf.open(qp.services, func() (destroy func() error, err error) {
-		if d.ah, err = pd.drv.NewAH(g.Address); err != nil {
-			return nil, err
-		}
-		if err := qp.drv.Attach(g.Address.GID, g.Address.LID); err != nil {
-			return nil, errors.Join(err, d.ah.Close())
-		}
-		return func() error {
-			return errors.Join(qp.drv.Detach(g.Address.GID, g.Address.LID), d.ah.Close(), membership.Close())
-		}, nil
-	})
-	if err != nil {
-		_ = membership.Close()
-	}
-	return err
-}
-
 // An Announcement lets peers find a UD QP by host and port, with [PD.Resolve].
 // The protocol is the connection manager's SIDR.
 type Announcement struct {
 	drv  driver.Announcement
+	dev  *Device
 	leaf leaf
 }
 
 // Announce tells whoever resolves address the QP's number and Q_Key, and up to
 // 136 bytes of data. The address is as for [PD.Listen]. Activate the QP first.
 func (qp *QP) Announce(address string, data []byte) (*Announcement, error) {
-	op := "announce " + address
 	if qp.typ != UD {
-		return nil, wrap(op, driver.Invalid("only a UD QP can be announced"))
+		return nil, wrap("announce", driver.Invalid("only a UD QP can be announced"))
 	}
 	at, err := resolve(qp.pd.closing, address)
+	op := opAt("announce", address, at)
 	if err != nil {
 		return nil, wrap(op, err)
 	}
-	a := new(Announcement)
-	return made(a, op, a.leaf.open(qp.services, func() (destroy func() error, err error) {
+	a := &Announcement{dev: qp.pd.dev}
+	return made(a, op, a.leaf.open(&qp.ud.services, func() (destroy func() error, err error) {
 		attrs, err := qp.drv.Query()
 		if err != nil {
 			return nil, err
@@ -170,8 +127,8 @@ func (qp *QP) Announce(address string, data []byte) (*Announcement, error) {
 
 var errNoQKey = fmt.Errorf("%w: a QP in RESET has no Q_Key yet", ErrState)
 
-// Addr returns the announced address, with the port that was picked if none was given.
-func (a *Announcement) Addr() netip.AddrPort { return a.drv.Addr() }
+// Addr returns the announced address, as [Listener.Addr] does.
+func (a *Announcement) Addr() netip.AddrPort { return a.dev.dialable(a.drv.Addr()) }
 
 // Close ends the announcement.
 func (a *Announcement) Close() error { return wrap("close announcement", a.leaf.close()) }
@@ -180,9 +137,9 @@ func (a *Announcement) Close() error { return wrap("close announcement", a.leaf.
 // bytes of data, and returns the service's, padded with zeros.
 func (pd *PD) Resolve(ctx context.Context, address string, data []byte) (*Destination, []byte, error) {
 	var s driver.Service
-	err := pd.whileOpen(ctx, func(ctx context.Context) error {
-		to, err := pd.dev.resolvePeer(ctx, address)
-		if err == nil {
+	var to netip.AddrPort
+	err := pd.whileOpen(ctx, func(ctx context.Context) (err error) {
+		if to, err = pd.dev.resolvePeer(ctx, address); err == nil {
 			s, err = pd.dev.drv.Resolve(ctx, to, data)
 		}
 		return err
@@ -192,7 +149,7 @@ func (pd *PD) Resolve(ctx context.Context, address string, data []byte) (*Destin
 		err = d.open(pd, s.Address)
 	}
 	if err != nil {
-		return nil, nil, wrap("resolve "+address, err)
+		return nil, nil, wrap(opAt("resolve", address, to), err)
 	}
 	return d, s.Data, nil
 }

@@ -16,6 +16,8 @@ type Device struct {
 	pds   family[*PD]
 	cqs   family[*CQ]
 
+	onlyAddr netip.Addr // set if the settings gave the software adapter just one
+
 	eventMu     sync.Mutex
 	events      chan Event
 	eventsEnded bool

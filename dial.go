@@ -16,7 +16,8 @@ type ConnConfig struct {
 	Data []byte
 
 	// MaxMessage limits what Conn.Send and Conn.Receive carry, 64 KiB by default.
-	// Both sides should agree on it. Larger transfers are for Read and Write.
+	// Both sides must agree on it: a message that is longer than the receiver's
+	// limit ends the connection. Larger transfers are for Read and Write.
 	MaxMessage int
 
 	// QP configures the connection's RC QP, and decides who runs its queues.
@@ -47,9 +48,9 @@ type ConnConfig struct {
 // usual failures match [ErrNoListener], [ErrRejected] and [ErrNoAnswer].
 func (pd *PD) Dial(ctx context.Context, address string, cfg *ConnConfig) (*Conn, error) {
 	var c *Conn
-	err := pd.whileOpen(ctx, func(ctx context.Context) error {
-		to, err := pd.dev.resolvePeer(ctx, address)
-		if err != nil {
+	var to netip.AddrPort
+	err := pd.whileOpen(ctx, func(ctx context.Context) (err error) {
+		if to, err = pd.dev.resolvePeer(ctx, address); err != nil {
 			return err
 		}
 		c, err = pd.newConn(cfg, driver.MaxConnectData, func(qp driver.QP, p driver.ConnParams) (driver.Conn, error) {
@@ -58,7 +59,7 @@ func (pd *PD) Dial(ctx context.Context, address string, cfg *ConnConfig) (*Conn,
 		return err
 	})
 	if err != nil {
-		return nil, wrap("dial "+address, err)
+		return nil, wrap(opAt("dial", address, to), err)
 	}
 	return c, nil
 }
@@ -103,9 +104,11 @@ func (cfg *ConnConfig) params(d *Device, maxData int) (driver.ConnParams, Retry,
 	err = cmp.Or(err,
 		driver.CheckLimit("the room for ConnConfig.Data", maxData, len(cfg.Data)),
 		driver.CheckLimit("Limits.ReadDepth", maxDepth, depth),
-		driver.CheckLimit("Limits.MessageSize", d.attrs.Limits.MessageSize, cfg.MaxMessage))
+		driver.CheckLimit("Limits.MessageSize", d.attrs.Limits.MessageSize, max(0, cfg.MaxMessage)))
 	switch {
 	case err != nil:
+	case cfg.MaxMessage < 0:
+		err = driver.Invalid("ConnConfig.MaxMessage is %d", cfg.MaxMessage)
 	case cmp.Or(cfg.QP.Type, RC) != RC:
 		err = driver.Invalid("a Conn needs an RC QP, not %v", cfg.QP.Type)
 	case cfg.QP.SRQ != nil && cfg.QP.SendCQ == nil && cfg.QP.RecvCQ == nil:
@@ -141,11 +144,12 @@ func (pd *PD) Listen(address string) (*Listener, error) {
 			return l.drv.Close, nil
 		})
 	}
-	return made(l, "listen "+address, err)
+	return made(l, opAt("listen", address, at), err)
 }
 
-// Addr returns the listener's address, with the port that was picked if none was given.
-func (l *Listener) Addr() netip.AddrPort { return l.drv.Addr() }
+// Addr returns the listener's address, with the port that was picked if none was
+// given. If no host was given, that is "::", unless the device was opened with just one address.
+func (l *Listener) Addr() netip.AddrPort { return l.pd.dev.dialable(l.drv.Addr()) }
 
 // Accept accepts the next connection. It passes over dialers that leave during the handshake.
 func (l *Listener) Accept(ctx context.Context, cfg *ConnConfig) (*Conn, error) {

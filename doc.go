@@ -27,7 +27,8 @@
 // # Rules
 //
 // Zero values and nil configurations are good defaults. Enumerations have the
-// values of the C verbs.
+// values of the C verbs. Structs and enumerations may grow, so write struct
+// literals with field names.
 //
 // Every method is safe for concurrent use unless it says otherwise. Close is
 // safe twice and in any order: closing an object first closes all that depends
@@ -35,5 +36,13 @@
 // is closed by the garbage collector.
 //
 // Errors say their cause, and match this package's Err values and a failed
-// request's [Status] with [errors.Is].
+// request's [Status] with [errors.Is]. Their text is not promised.
+//
+// # Sharing memory with a peer
+//
+// A peer's reads and writes take no lock, and the race detector does not see
+// them. One that overlaps another access to the same bytes may leave or return
+// any mix of old and new, so give such data a checksum. Only the atomics are
+// indivisible. The bytes of a write are all in place once a send that was posted
+// after it on the same QP has been received.
 package verbena

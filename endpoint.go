@@ -54,7 +54,9 @@ func (r Retry) settle() (Retry, error) {
 	if _, ok := rnrCode(r.RNRDelay); !ok {
 		return r, driver.Invalid("Retry.RNRDelay is %v, which is out of range", r.RNRDelay)
 	}
-	return r, cmp.Or(driver.CheckLimit("Retry.Count", maxRetries, r.Count), driver.CheckLimit("Retry.RNRCount", maxRetries, r.RNRCount))
+	return r, cmp.Or(
+		driver.CheckLimit("the largest Retry.Count", maxRetries, r.Count),
+		driver.CheckLimit("the largest Retry.RNRCount", maxRetries, r.RNRCount))
 }
 
 // Endpoint describes the QP at one of its device's addresses, with a new random

@@ -1,6 +1,7 @@
 package verbena
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -15,7 +16,7 @@ var (
 	ErrInvalid     = driver.ErrInvalid     // an argument or a setting makes no sense
 	ErrUnsupported = errors.ErrUnsupported // the device lacks a feature; see UnsupportedError
 	ErrNoDevice    = driver.ErrNoDevice    // see NoDeviceError
-	ErrBusy        = driver.ErrBusy        // requests or windows still use the region
+	ErrBusy        = driver.ErrBusy        // requests, windows or keys still use the object
 	ErrState       = driver.ErrState       // the QP's state does not allow the call
 	ErrKeyInUse    = driver.ErrKeyInUse    // RegionConfig.Key is taken
 	ErrBadMemory   = driver.ErrBadMemory   // the buffer is not mapped with the access asked for
@@ -82,6 +83,8 @@ func (e *RejectError) Unwrap() error { return ErrRejected }
 type NoDeviceError struct {
 	Name    string
 	Devices []DeviceInfo // what there is
+
+	softwareOnly bool
 }
 
 func (e *NoDeviceError) Error() string {
@@ -92,7 +95,11 @@ func (e *NoDeviceError) Error() string {
 		}
 		have = append(have, d.Name)
 	}
-	return fmt.Sprintf("%v %q; this program has %s", ErrNoDevice, e.Name, strings.Join(have, ", "))
+	text := fmt.Sprintf("%v %q; this program has %s", ErrNoDevice, e.Name, strings.Join(have, ", "))
+	if e.softwareOnly {
+		text += ", and does not import package nic for real adapters"
+	}
+	return text
 }
 
 func (e *NoDeviceError) Unwrap() error { return ErrNoDevice }
@@ -155,7 +162,19 @@ func wrapPost(op string, err error) error {
 	return wrap(op, err)
 }
 
-func (e *opError) Error() string { return "verbena: " + e.op + ": " + e.err.Error() }
+func (e *opError) Error() string {
+	cause := e.err.Error()
+	// A failed completion names its operation itself.
+	if strings.HasPrefix(cause, e.op+" on QP ") {
+		return "verbena: " + cause
+	}
+	return "verbena: " + e.op + ": " + cause
+}
+
+// Timeout is what net.OpError, url.Error and os.IsTimeout ask of a cause.
+func (e *opError) Timeout() bool {
+	return errors.Is(e.err, context.DeadlineExceeded) || errors.Is(e.err, ErrNoAnswer)
+}
 
 func (e *opError) Unwrap() error { return e.err }
 

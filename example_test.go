@@ -130,3 +130,130 @@ func ExampleListener_Next() {
 	}
 	// Output: the server wants version 2
 }
+
+// connected returns both ends of a connection. They are usually in two programs.
+func connected(pd *verbena.PD) (client, server *verbena.Conn) {
+	listener, err := pd.Listen("127.0.0.1:0")
+	check(err)
+	defer listener.Close()
+	accepted := make(chan *verbena.Conn)
+	go func() {
+		conn, err := listener.Accept(context.Background(), nil)
+		check(err)
+		accepted <- conn
+	}()
+	client, err = pd.Dial(context.Background(), listener.Addr().String(), nil)
+	check(err)
+	return client, <-accepted
+}
+
+// Messages need no region. Those that were sent before a Close still arrive.
+func ExampleConn_Receive() {
+	ctx := context.Background()
+	dev, err := verbena.Open("")
+	check(err)
+	defer dev.Close()
+	pd, err := dev.NewPD()
+	check(err)
+	client, server := connected(pd)
+
+	check(client.Send(ctx, []byte("hello")))
+	check(client.Close())
+
+	buf := make([]byte, 64)
+	n, err := server.Receive(ctx, buf)
+	fmt.Printf("%s %v\n", buf[:n], err)
+	_, err = server.Receive(ctx, buf)
+	fmt.Println(errors.Is(err, verbena.ErrDisconnected))
+	// Output:
+	// hello <nil>
+	// true
+}
+
+// A word in the server's memory is a lock, which its clients take without its help.
+func ExampleConn_CompareSwap() {
+	ctx := context.Background()
+	dev, err := verbena.Open("")
+	check(err)
+	defer dev.Close()
+	pd, err := dev.NewPD()
+	check(err)
+	lock, err := pd.Alloc(8, verbena.RemoteAtomic)
+	check(err)
+	client, _ := connected(pd)
+
+	for _, id := range []uint64{7, 8} {
+		holder, err := client.CompareSwap(ctx, lock.Remote(), 0, id)
+		check(err)
+		fmt.Println(id, "has the lock:", holder == 0)
+	}
+	// Output:
+	// 7 has the lock: true
+	// 8 has the lock: false
+}
+
+// A server lends part of a region for a while.
+func ExampleWindow() {
+	ctx := context.Background()
+	dev, err := verbena.Open("")
+	check(err)
+	defer dev.Close()
+	pd, err := dev.NewPD()
+	check(err)
+	client, server := connected(pd)
+	region, err := pd.Register([]byte("public, secret"), verbena.WindowBind)
+	check(err)
+	buf, err := pd.Alloc(6, verbena.LocalWrite)
+	check(err)
+
+	window, err := pd.NewWindow(verbena.WindowType2)
+	check(err)
+	bind, remote, err := window.Bind(region.Slice(0, 6), verbena.RemoteRead)
+	check(err)
+	check(server.Do(ctx, bind))
+	check(client.Read(ctx, buf.Span(), remote))
+	fmt.Printf("%s\n", buf.Bytes())
+
+	check(server.Do(ctx, window.Unbind()))
+	fmt.Println(errors.Is(client.Read(ctx, buf.Span(), remote), verbena.StatusRemoteAccess))
+	// Output:
+	// public
+	// true
+}
+
+// A client finds a datagram service by host and port, and sends to it.
+func ExamplePD_Resolve() {
+	ctx := context.Background()
+	dev, err := verbena.Open("")
+	check(err)
+	defer dev.Close()
+	pd, err := dev.NewPD()
+	check(err)
+	cq, err := dev.NewCQ(verbena.CQConfig{})
+	check(err)
+	newQP := func() *verbena.QP {
+		qp, err := pd.NewQP(verbena.QPConfig{Type: verbena.UD, SendCQ: cq})
+		check(err)
+		check(qp.Activate(verbena.DefaultQKey))
+		return qp
+	}
+
+	server := newQP()
+	inbox, err := pd.Alloc(verbena.GRHSize+64, verbena.LocalWrite)
+	check(err)
+	_, err = server.PostRecv([]verbena.Receive{{Local: inbox.Span()}})
+	check(err)
+	service, err := server.Announce("127.0.0.1:0", nil)
+	check(err)
+
+	to, _, err := pd.Resolve(ctx, service.Addr().String(), nil)
+	check(err)
+	_, err = newQP().Post([]verbena.Request{{Op: verbena.OpSend, To: to, Inline: []byte("hello"), Unsignaled: true}})
+	check(err)
+
+	var got [1]verbena.Completion
+	_, err = cq.Wait(ctx, got[:])
+	check(err)
+	fmt.Printf("%s\n", inbox.Bytes()[verbena.GRHSize:got[0].Len])
+	// Output: hello
+}

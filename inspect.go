@@ -64,11 +64,11 @@ func (d *Device) countersOf(object any) (Counters, error) {
 	return publicCounters(counted.Counters()), nil
 }
 
-// Link returns how a QP of the software adapter reaches its peer: "shm", "udp",
-// or "self" within one device. It is empty if the QP is not connected, and on a real adapter.
-func (qp *QP) Link() string {
+// Link returns how a QP of the software adapter reaches its peer: LinkSHM,
+// LinkUDP or LinkSelf. It is empty if the QP is not connected, and on a real adapter.
+func (qp *QP) Link() Link {
 	if linked, ok := qp.drv.(driver.Linked); ok {
-		return linked.Link()
+		return Link(linked.Link())
 	}
 	return ""
 }

@@ -50,11 +50,12 @@ type Options struct {
 // A Link is a way for the software adapter to reach its peers.
 type Link string
 
-// The links. A connection within one device uses neither.
+// The links.
 const (
 	LinkAuto Link = "auto" // shared memory within the host, and UDP beyond it; the default
 	LinkSHM  Link = "shm"  // shared memory only
 	LinkUDP  Link = "udp"  // RoCEv2 over UDP only
+	LinkSelf Link = "self" // within one device, whatever Options.Link is; only QP.Link gives it
 )
 
 // PoolConfig sizes the pool that QPs with QPConfig.Pooled borrow their queue
@@ -62,7 +63,7 @@ const (
 type PoolConfig struct {
 	Unit int           // the step in which the pool grows and shrinks; 64 KiB by default
 	Min  int           // free memory that it keeps, 1 MiB by default; negative keeps all
-	Max  int           // the limit on its size; by default there is none
+	Max  int           // the limit on its size, rounded up to Unit; none if zero or negative
 	Age  time.Duration // how long an idle queue keeps its pages; a second by default
 }
 
@@ -101,7 +102,11 @@ func OpenWith(name string, o Options) (*Device, error) {
 	if err != nil {
 		return nil, wrap("open", err)
 	}
-	return newDevice(drv), nil
+	d := newDevice(drv)
+	if d.attrs.Name == Software && len(s.Addrs) == 1 {
+		d.onlyAddr = s.Addrs[0]
+	}
+	return d, nil
 }
 
 func (o *Options) override(s *settings.Settings) (err error) {
@@ -163,7 +168,7 @@ func openDriver(name string, s settings.Settings, softwareOnly string) (driver.D
 		i = slices.IndexFunc(adapters, func(a driver.Listing) bool { return strings.EqualFold(a.Name, name) })
 	}
 	if i < 0 || adapters[i].Provider == nil {
-		return nil, &NoDeviceError{Name: name, Devices: describe(adapters)}
+		return nil, &NoDeviceError{Name: name, Devices: describe(adapters), softwareOnly: !driver.HasProviders()}
 	}
 	if softwareOnly != "" {
 		return nil, &UnsupportedError{Device: adapters[i].Name, Feature: softwareOnly}

@@ -13,8 +13,8 @@ type QP struct {
 	pd             *PD
 	sendCQ, recvCQ *CQ
 	srq            *SRQ
-	conn           *Conn          // if Dial or Accept made the QP
-	services       *family[*leaf] // a UD QP's groups and announcements
+	conn           *Conn    // if Dial or Accept made the QP
+	ud             *udState // if it is a UD QP
 
 	inPD, inSendCQ, inRecvCQ, inSRQ member[*QP]
 
@@ -68,7 +68,7 @@ func (qp *QP) open(pd *PD, cfg QPConfig) error {
 	case qp.sendCQ.dev != dev || qp.recvCQ.dev != dev || qp.srq != nil && qp.srq.pd.dev != dev:
 		return driver.Invalid("a CQ or the SRQ belongs to another device")
 	case qp.typ == UD:
-		qp.services = new(family[*leaf])
+		qp.ud = &udState{groups: map[driver.GID]holders{}}
 	}
 	limits := &dev.attrs.Limits
 	depth, sges := min(defaultDepth, limits.QueueDepth), min(defaultSGEs, limits.SGEs)
@@ -147,8 +147,8 @@ func (qp *QP) onEvent(t EventType) {
 // discarded without completions; to get those, first move the QP to StateError.
 func (qp *QP) Close() error {
 	var before, after error
-	if qp.services != nil {
-		before = qp.services.closeAll((*leaf).close)
+	if qp.ud != nil {
+		before = qp.ud.close(qp.drv)
 	}
 	if qp.conn != nil {
 		qp.conn.end(ErrClosed)

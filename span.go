@@ -88,8 +88,8 @@ func (s Span) Remote() Remote {
 // connected to its PD and knows it has its rights.
 type Remote struct {
 	Addr uint64 `json:"addr"`
-	// Len is checked on this side: Post refuses a longer transfer, and the QP
-	// stays usable. The peer checks its own key whatever Len says.
+	// Len is checked on this side: a longer transfer is refused with ErrInvalid,
+	// and the QP stays usable. The peer checks its own key whatever Len says.
 	Len uint64 `json:"len"`
 	Key uint32 `json:"key"`
 }
@@ -132,6 +132,9 @@ func (r *Remote) UnmarshalBinary(b []byte) error {
 func checkMarshalled(b []byte, version byte, size int) error {
 	if len(b) < size {
 		return driver.Invalid("have %d bytes, need %d", len(b), size)
+	}
+	if b[0] == 0 {
+		return driver.Invalid("unknown version 0, as when the peer sent no private data")
 	}
 	if b[0] != version {
 		return driver.Invalid("unknown version %d", b[0])

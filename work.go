@@ -91,7 +91,10 @@ func (qp *QP) Post(reqs []Request) (n int, err error) {
 	if qp.ownsSendCQ {
 		return 0, wrap("post", driver.Invalid("the Conn polls this send queue: use Conn.Do, or set ConnConfig.QP.SendCQ"))
 	}
-	return qp.post(reqs)
+	if n, err = qp.post(reqs); err != nil {
+		err = wrapPost("post", err)
+	}
+	return n, err
 }
 
 func (qp *QP) post(reqs []Request) (n int, err error) {
@@ -100,13 +103,10 @@ func (qp *QP) post(reqs []Request) (n int, err error) {
 			if n, err = qp.post(reqs[:i]); err != nil {
 				return n, err
 			}
-			return n, wrap("post", driver.Invalid("%v of %d bytes, but Remote.Len is %d", r.Op, r.driver().Size(), r.Remote.Len))
+			return n, driver.Invalid("%v of %d bytes, but Remote.Len is %d", r.Op, r.driver().Size(), r.Remote.Len)
 		}
 	}
-	if n, err = qp.drv.Post(driverRequests(reqs)); err != nil {
-		err = wrapPost("post", err)
-	}
-	return n, err
+	return qp.drv.Post(driverRequests(reqs))
 }
 
 // PostRecv adds buffers to the receive queue, and reports as Post does. Messages fill them in order.

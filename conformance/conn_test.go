@@ -64,7 +64,7 @@ func TestDialAndListen(t *testing.T) {
 			q := must(c.QP().Query())
 			equal(r, "the state, peer, read depth and MTU",
 				[4]int{int(q.State), int(q.DestQPN), q.ReadDepth, q.PathMTU}, [4]int{int(v.StateRTS), int(peer.QP().Num()), 2, r.a.mtu()})
-			equal(r, "the link", c.QP().Link(), r.path)
+			equal(r, "the link", string(c.QP().Link()), r.path)
 		}
 		check(l.Close()) // connections outlive their listener
 		r.is(failed(l.Next(r.ctx)), v.ErrClosed)

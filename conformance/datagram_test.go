@@ -161,6 +161,41 @@ func TestMulticast(t *testing.T) {
 	})
 }
 
+// A QP stays in a group for as long as any Join or Attach holds it there.
+func TestMulticastAttachAndDetach(t *testing.T) {
+	each(t, func(r *rig) {
+		r.need(r.Features.Multicast && r.a.addr.Is4(), "IPv4 multicast")
+		id := testenv.Loopback().As4()
+		group := netip.AddrFrom4([4]byte{239, id[1], id[2], id[3]})
+		sender, member := r.a.ud(v.DefaultQKey), r.b.ud(v.DefaultQKey)
+		to := must(sender.qp.Join(r.ctx, group, netip.Addr{}))
+		equal(r, "the group's QP number", to.QPN, v.MulticastQPN)
+		send := v.Request{Op: v.OpSend, To: to}
+		gid, lid := to.Address().GID, to.Address().LID
+
+		once, twice := must(member.qp.Join(r.ctx, group, netip.Addr{})), must(member.qp.Join(r.ctx, group, netip.Addr{}))
+		check(once.Close())
+		r.is(member.qp.Detach(gid), v.ErrInvalid)
+		r.datagram(sender, send, 10, sender, member)
+
+		check(member.qp.Attach(gid, lid))
+		check(member.qp.Attach(gid, lid))
+		check(twice.Close())
+		must(r.b.ud(v.DefaultQKey).qp.Join(r.ctx, group, netip.Addr{})) // keeps the group routed to this port
+		r.datagram(sender, send, 20, sender, member)
+
+		check(member.qp.Detach(gid))
+		member.postRecv(1, member.heap(200, v.LocalWrite).Span())
+		r.datagram(sender, send, 30, sender)
+		r.idle(member.recvCQ)
+
+		r.is(member.qp.Attach(member.addr, lid), v.ErrInvalid)
+		check(member.qp.Attach(gid, lid))
+		check(member.qp.Close())
+		r.is(member.qp.Attach(gid, lid), v.ErrClosed)
+	})
+}
+
 func TestResolveAService(t *testing.T) {
 	each(t, func(r *rig) {
 		a, b := r.a.ud(v.DefaultQKey), r.b.ud(v.DefaultQKey)

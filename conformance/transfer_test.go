@@ -82,7 +82,7 @@ func TestEveryOperationOnEveryMemory(t *testing.T) {
 					}
 				}
 				r.idle(a.sendCQ, a.recvCQ, b.sendCQ, b.recvCQ)
-				equal(r, "the link", a.qp.Link(), r.path)
+				equal(r, "the link", string(a.qp.Link()), r.path)
 			})
 		}
 	})

@@ -23,7 +23,7 @@ type Conn struct {
 	out           []byte
 	remote        verbena.Remote // the peer's inbox
 	window        int
-	link          string
+	link          verbena.Link
 	// near says that the peer is on this host, where a write is a plain copy.
 	near bool
 
@@ -119,7 +119,7 @@ func (c *Conn) start(cfg Config, r role) (err error) {
 	c.window = min(cfg.Window, int(c.remote.Len-boardSize))
 	in := c.inbox.Bytes()
 	c.board, c.ring, c.out = in[:statusSize], in[boardSize:][:c.window], c.outbox.Bytes()
-	if c.link = c.conn.QP().Link(); c.link == "shm" || c.link == "self" {
+	if c.link = c.conn.QP().Link(); c.link == verbena.LinkSHM || c.link == verbena.LinkSelf {
 		c.near, c.mine.flags = true, flagWatching
 	}
 	// The dialer speaks first, as iWARP demands.
@@ -236,7 +236,7 @@ func (c *Conn) LocalAddr() net.Addr { return net.TCPAddrFromAddrPort(c.conn.Loca
 func (c *Conn) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(c.conn.RemoteAddr()) }
 
 // Link returns how the software adapter reaches the peer; see [verbena.QP.Link].
-func (c *Conn) Link() string { return c.link }
+func (c *Conn) Link() verbena.Link { return c.link }
 
 // SetDeadline sets both deadlines. A stream stays usable after one has passed.
 func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadline(t, &c.reader, &c.writer) }
@@ -263,5 +263,5 @@ func (c *Conn) opError(op string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+	return opError(op, c.LocalAddr(), c.RemoteAddr(), err)
 }

@@ -61,7 +61,7 @@ func (cfg Config) Listen(address string) (*Listener, error) {
 		}
 	}
 	if err != nil {
-		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
+		return nil, opError("listen", nil, typedAddr(address), err)
 	}
 	pending := maxAdapterPending
 	if settled.PD.Device().Attrs().Software {

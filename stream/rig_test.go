@@ -76,7 +76,7 @@ func eachLink(t *testing.T, test func(*testing.T, *rig)) {
 				client = openAt(t, testenv.Loopback(), l.options)
 			}
 			r := newRig(t, Config{PD: client, Window: l.window, keepAlive: time.Hour}, Config{PD: server, keepAlive: time.Hour}, at)
-			if a, _ := r.pair(t); a.Link() != l.link {
+			if a, _ := r.pair(t); string(a.Link()) != l.link {
 				t.Fatalf("the link is %q", a.Link())
 			}
 			test(t, r)

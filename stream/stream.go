@@ -7,8 +7,8 @@
 // within 15 seconds, also on an idle connection.
 //
 // Other errors are [*net.OpError] values, which match the causes in package
-// verbena with [errors.Is]. Addresses are [*net.TCPAddr] values, although their
-// ports are those of the RDMA connection manager.
+// verbena with [errors.Is]. The addresses of a Conn and a Listener are
+// [*net.TCPAddr] values, although their ports are those of the RDMA connection manager.
 package stream
 
 import (
@@ -69,7 +69,7 @@ func (cfg Config) Dial(ctx context.Context, address string) (*Conn, error) {
 		err = cmp.Or(otherVersion(rej.Data), err)
 	}
 	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
+		return nil, opError("dial", nil, typedAddr(address), err)
 	}
 	return c, nil
 }
@@ -85,9 +85,6 @@ func netConn(c *Conn, err error) (net.Conn, error) {
 	}
 	return c, nil
 }
-
-// network names streams in errors.
-const network = "rdma"
 
 // acquire returns cfg with its defaults, and the function that lets go of its PD.
 func (cfg Config) acquire() (_ Config, release func(), err error) {

@@ -5,6 +5,9 @@
 //	p.SetFaults(verbena.Faults{Drop: 0.1, Seed: 7})
 //	err := p.Client.Conn.Send(t.Context(), []byte("hello"))
 //
+// A cut link takes about four seconds to fail a request. To be quicker, lower
+// Retry.Timeout in Options.Conn.
+//
 // It needs no hardware and no root, and stays on loopback addresses of its own,
 // so tests that use it can run in parallel.
 package verbenatest
@@ -19,10 +22,12 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena"
+	"github.com/verbena-rdma/verbena/internal/settings"
 )
 
 // Options configure a [Pair]. A nil one is all defaults. What it leaves unset
-// follows the environment, so VERBENA_LOG and VERBENA_PCAP work on any test.
+// follows the environment, so VERBENA_LINK, VERBENA_FAULTS, VERBENA_LOG and
+// VERBENA_PCAP work on any test.
 type Options struct {
 	// Link is how the two devices reach each other; shared memory by default.
 	Link verbena.Link
@@ -52,7 +57,8 @@ type End struct {
 	Device *verbena.Device
 	PD     *verbena.PD
 	Conn   *verbena.Conn
-	// Addr is the device's only address, for further listeners and connections.
+	// Addr is the device's only address. For a further connection, call
+	// PD.Listen(":0") on one end, and dial that listener's Addr from the other.
 	Addr netip.Addr
 
 	t testing.TB
@@ -66,6 +72,9 @@ func NewPair(t testing.TB, o *Options) *Pair {
 	t.Helper()
 	if o == nil {
 		o = new(Options)
+	}
+	if o.FullSpeed && o.Faults != (verbena.Faults{}) {
+		t.Fatalf("verbenatest: Options has both FullSpeed and Faults")
 	}
 	p := &Pair{Client: newEnd(t, o), Server: newEnd(t, o), t: t}
 	if err := p.connect(o.connConfig(p.Client), o.connConfig(p.Server)); err != nil {
@@ -89,7 +98,8 @@ func newEnd(t testing.TB, o *Options) *End {
 	t.Helper()
 	e := &End{Addr: netip.AddrFrom4([4]byte{127, byte(1 + rand.N(254)), byte(rand.N(256)), byte(1 + rand.N(254))}), t: t}
 	open := verbena.Options{Link: o.Link, Addrs: []netip.Addr{e.Addr}, Logger: o.Logger}
-	if !o.FullSpeed {
+	// Open reports a bad environment. Faults from a good one bring the injector with them.
+	if env, _ := settings.FromEnv(); !o.FullSpeed && env.Faults == nil {
 		open.Faults = new(verbena.Faults)
 	}
 	var err error
@@ -108,7 +118,7 @@ func newEnd(t testing.TB, o *Options) *End {
 }
 
 func (p *Pair) connect(client, server *verbena.ConnConfig) error {
-	l, err := p.Server.PD.Listen(netip.AddrPortFrom(p.Server.Addr, 0).String())
+	l, err := p.Server.PD.Listen(":0")
 	if err != nil {
 		return err
 	}

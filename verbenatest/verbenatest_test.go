@@ -36,7 +36,7 @@ func TestFaultsComeAndGoOnEachLink(t *testing.T) {
 				write("ab")
 			}
 			p.SetFaults(verbena.Faults{})
-			if before, after := write("cde"), write("fg"); before == 0 || after != before || conn.QP().Link() != string(link) {
+			if before, after := write("cde"), write("fg"); before == 0 || after != before || conn.QP().Link() != link {
 				t.Errorf("%d packets dropped with faults and %d without, over %q", before, after-before, conn.QP().Link())
 			}
 		})
@@ -79,5 +79,13 @@ func TestLoggerHearsWhy(t *testing.T) {
 	_ = errors.Join(p.Client.Device.Close(), p.Server.Device.Close())
 	if !errors.Is(err, verbena.StatusRemoteAccess) || !strings.Contains(log.String(), "key") {
 		t.Errorf("got %v, and the log says %q", err, log.String())
+	}
+}
+
+func TestFaultsFromTheEnvironment(t *testing.T) {
+	t.Setenv("VERBENA_FAULTS", "qperror=1")
+	p := verbenatest.NewPair(t, nil)
+	if first, second := p.Client.Conn.Send(t.Context(), nil), p.Client.Conn.Send(t.Context(), nil); first != nil || second == nil {
+		t.Errorf("got %v, then %v", first, second)
 	}
 }

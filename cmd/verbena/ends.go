@@ -49,9 +49,9 @@ func announce(at fmt.Stringer, dev *verbena.Device) {
 }
 
 // via says how a connection runs.
-func via(dev *verbena.Device, link string) string {
+func via(dev *verbena.Device, link verbena.Link) string {
 	if link == "" {
 		return dev.Name()
 	}
-	return dev.Name() + " over " + link
+	return dev.Name() + " over " + string(link)
 }

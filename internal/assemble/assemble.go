@@ -31,7 +31,9 @@ var links = map[string]host.Link{"": host.Auto, settings.LinkAuto: host.Auto, se
 // Each adjust may set what the settings have no word for.
 func Open(s settings.Settings, adjust ...func(*soft.Config)) (*Device, error) {
 	fabric, err := host.New(host.Config{Link: links[s.Link], Addrs: s.Addrs, Log: s.Log})
-	if err != nil {
+	if errors.Is(err, link.ErrNoRoute) && len(s.Addrs) > 0 {
+		return nil, fmt.Errorf("%w: VERBENA_ADDR or Options.Addrs: %w", driver.ErrInvalid, err)
+	} else if err != nil {
 		return nil, err
 	}
 	d, err := OpenOn(fabric, s, adjust...)
@@ -53,7 +55,7 @@ func OpenOn(fabric link.Fabric, s settings.Settings, adjust ...func(*soft.Config
 	var err error
 	if s.Capture != "" {
 		if cfg.Fabric, err = pcap.Wrap(fabric, s.Capture); err != nil {
-			return nil, errors.Join(fmt.Errorf("capture: %w", err), fabric.Close())
+			return nil, errors.Join(err, fabric.Close())
 		}
 	}
 	if s.Faults != nil {

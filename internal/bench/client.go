@@ -57,7 +57,7 @@ func (c *Client) Close() error {
 // Run makes one measurement. With [ErrMismatch] it also returns what it had
 // measured. After an error the Client can only be closed.
 func (c *Client) Run(ctx context.Context, spec Spec) (Result, error) {
-	result := Result{Op: spec.Op, Size: spec.Size, Link: c.control.conn.QP().Link()}
+	result := Result{Op: spec.Op, Size: spec.Size, Link: string(c.control.conn.QP().Link())}
 	if result.Link == "" {
 		result.Link = c.dev.Name()
 	}

@@ -86,7 +86,12 @@ type RejectError struct {
 	Data []byte
 }
 
-func (e *RejectError) Error() string { return fmt.Sprintf("%v (reason %d)", ErrRejected, e.Reason) }
+func (e *RejectError) Error() string {
+	if e.Reason == 28 {
+		return fmt.Sprintf("%v by the listening program", ErrRejected)
+	}
+	return fmt.Sprintf("%v by the peer's connection manager (reason %d)", ErrRejected, e.Reason)
+}
 
 func (e *RejectError) Unwrap() error { return ErrRejected }
 

@@ -50,6 +50,13 @@ func Register(name string, p Provider) (remove func()) {
 	}
 }
 
+// HasProviders reports whether the program can have any adapter but the software one.
+func HasProviders() bool {
+	registry.Lock()
+	defer registry.Unlock()
+	return len(registry.providers) > 0
+}
+
 // List returns the adapters of every provider, in the order of registration.
 func List() []Listing {
 	registry.Lock()

@@ -1,6 +1,7 @@
 package settings
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"strconv"
@@ -35,8 +36,8 @@ func (f *Faults) Check() error {
 }
 
 var (
-	// spaceAsComma finds a space that stands between two name=value pairs.
-	spaceAsComma = regexp.MustCompile(`([^,;=\s])\s+([a-zA-Z_-]+\s*=)`)
+	// spaceAsComma finds a space that stands between two faults.
+	spaceAsComma = regexp.MustCompile(`([^,;=\s])\s+([a-zA-Z_-]+\s*=|(?i:down)\b)`)
 	faultAliases = map[string]string{"loss": "drop", "dup": "duplicate", "qperrorafter": "qperror", "downafter": "down"}
 	dropJoiners  = strings.NewReplacer("-", "", "_", "")
 )
@@ -45,7 +46,9 @@ var (
 func ParseFaults(s string) (Faults, error) {
 	var f Faults
 	seen := map[string]bool{}
-	s = spaceAsComma.ReplaceAllString(s, "$1,$2")
+	for range 2 { // the spaces on both sides of a bare "down" are overlapping matches
+		s = spaceAsComma.ReplaceAllString(s, "$1,$2")
+	}
 	for item := range strings.FieldsFuncSeq(s, func(r rune) bool { return r == ',' || r == ';' }) {
 		if item = strings.TrimSpace(item); item == "" {
 			continue
@@ -82,10 +85,12 @@ func (f *Faults) set(name, value string) (err error) {
 	case "delay":
 		f.Delay, err = ParseDuration(value)
 	case "down":
-		if value != "" {
+		// "down=0" is a switch, and only "down=0s" a duration.
+		var isSwitch bool
+		if f.Down, isSwitch = parseSwitch(cmp.Or(value, "on")); !isSwitch {
 			f.DownAfter, err = ParseDuration(value)
+			f.Down = f.DownAfter == 0
 		}
-		f.Down = f.DownAfter == 0
 	case "qperror":
 		var n uint64
 		n, err = parseCount(value, 31)

@@ -120,11 +120,15 @@ func ParseLink(s string) (string, error) { return ParseChoice(s, LinkAuto, LinkS
 
 // parseLog returns a logger to standard error, or nil for none.
 func parseLog(s string) (*slog.Logger, error) {
+	if on, ok := parseSwitch(s); ok {
+		if !on {
+			return nil, nil
+		}
+		s = "debug"
+	}
 	var level slog.Level
 	switch squeeze(s) {
-	case "off", "0", "false", "no":
-		return nil, nil
-	case "debug", "on", "1", "true", "yes":
+	case "debug":
 		level = slog.LevelDebug
 	case "info":
 		level = slog.LevelInfo

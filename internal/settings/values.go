@@ -116,3 +116,14 @@ func ParseChoice(s string, choices ...string) (string, error) {
 	}
 	return "", fmt.Errorf("%q is not one of %s", s, strings.Join(choices, ", "))
 }
+
+// parseSwitch reads the usual words for on and off.
+func parseSwitch(s string) (on, ok bool) {
+	switch squeeze(s) {
+	case "on", "1", "true", "yes":
+		return true, true
+	case "off", "0", "false", "no":
+		return false, true
+	}
+	return false, false
+}

@@ -183,7 +183,7 @@ func (q *QP) onNAK(syndrome uint8) {
 	case roce.NakSequence:
 		q.lost()
 	case roce.NakInvalidRequest:
-		q.fail(mlx5.RemoteInvalidRequest, "the peer found the request invalid")
+		q.fail(mlx5.RemoteInvalidRequest, "longer than the peer's receive, misaligned, or not enabled there")
 	case roce.NakRemoteAccess:
 		q.fail(mlx5.RemoteAccess, "the peer refused the key, the range or the right")
 	case roce.NakRemoteOperation:
@@ -255,9 +255,14 @@ func (q *QP) checkSender(now time.Duration) time.Duration {
 		}
 		q.resume(true)
 	}
-	// Waiting for room on a path that moves is no silence of the peer's.
-	if s.progressed || q.backlogged && q.dev.backlog.stalledFor(q.path, now) < minTimeout {
+	if s.progressed {
 		s.progressed, s.heardAt, s.timeouts, s.probes = false, now, 0, 0
+		return now + checkEvery
+	}
+	// Waiting for room on a path that moves is no silence of the peer's. Nor is it
+	// an answer: every resend of a long message waits, and its retry stays spent.
+	if q.backlogged && q.dev.backlog.stalledFor(q.path, now) < minTimeout {
+		s.heardAt = now
 		return now + checkEvery
 	}
 	if s.tail == s.fresh {

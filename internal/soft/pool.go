@@ -26,8 +26,8 @@ type PoolConfig struct {
 }
 
 func (d *Device) openPool(cfg PoolConfig) error {
-	if cfg.Unit < 0 || cfg.Age < 0 {
-		return driver.Invalid("the pool's unit and age cannot be negative")
+	if cfg.Unit < 0 || cfg.Unit > 1<<30 || cfg.Age < 0 {
+		return driver.Invalid("the pool's Unit (%d) must be from 0 to 1 GiB, and its Age (%v) cannot be negative", cfg.Unit, cfg.Age)
 	}
 	unit := roundUp(cmp.Or(cfg.Unit, 64<<10), dca.PageSize)
 	d.age, d.poolMax = cmp.Or(cfg.Age, time.Second), -1

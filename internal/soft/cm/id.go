@@ -133,7 +133,7 @@ func (id *ID) Bind(at netip.AddrPort) error {
 	s := link.Service{Space: id.space, Addr: netip.AddrPortFrom(addr, at.Port())}
 	port, release, err := m.fabric.Listen(s)
 	if errors.Is(err, link.ErrInUse) {
-		return fmt.Errorf("%v: %w", s.Addr, inUseError{err})
+		return inUseError{err}
 	} else if err != nil {
 		return err
 	}
