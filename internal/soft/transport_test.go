@@ -345,3 +345,10 @@ func TestBadInvalidationBehindAReadKeepsItsStatus(t *testing.T) {
 		r.await(b.recvs, driver.StatusLocalAccess)
 	}
 }
+
+func TestRetriesRunOutThoughEachResendWaitsForRoom(t *testing.T) {
+	r, a, b := newPair(t, sim.Config{Capacity: 1, Faults: faults.Config{Delay: time.Millisecond}}, 64<<10)
+	b.moveTo(driver.StateError)
+	a.post(a.write(b, 64<<10))
+	r.await(a.sends, driver.StatusRetriesExceeded)
+}
