@@ -12,7 +12,7 @@ import (
 )
 
 // load returns the packages of the module at root that other modules can import,
-// as they are on linux/amd64.
+// as they are on linux/amd64. Examples promise nothing.
 func load(root string) ([]*types.Package, error) {
 	all, err := goList(root, `{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}`, "./...")
 	if err != nil {
@@ -20,7 +20,7 @@ func load(root string) ([]*types.Package, error) {
 	}
 	var paths []string
 	for path := range strings.FieldsSeq(all) {
-		if !isInternal(path) {
+		if !isInternal(path) && !strings.Contains(path, "/examples/") {
 			paths = append(paths, path)
 		}
 	}
