@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -234,28 +233,8 @@ func TestQuietSocketsAreNotPolled(t *testing.T) {
 	}
 }
 
-// inOwnNetwork runs the calling test again in a new network namespace, and returns
-// nil outside it. Inside it returns a function that runs ip(8).
-func inOwnNetwork(t *testing.T) (ip func(args string)) {
-	testenv.Root(t, "to make a network namespace")
-	program := testenv.Program(t, "ip", "iproute2")
-	run := func(cmd *exec.Cmd) {
-		if out, err := cmd.CombinedOutput(); err != nil {
-			t.Fatalf("%v: %v\n%s", cmd, err, out)
-		}
-	}
-	if os.Getenv("TEST_OWN_NETWORK") == t.Name() {
-		return func(args string) { run(exec.Command(program, strings.Fields(args)...)) }
-	}
-	cmd := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$", "-test.timeout=3m")
-	cmd.Env = append(os.Environ(), "TEST_OWN_NETWORK="+t.Name())
-	cmd.SysProcAttr = &unix.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
-	run(cmd)
-	return nil
-}
-
 func TestAddressesComeAndGo(t *testing.T) {
-	ip := inOwnNetwork(t)
+	ip := testenv.OwnNetwork(t)
 	if ip == nil {
 		return
 	}
