@@ -63,8 +63,13 @@ func NewPool(pd *verbena.PD, cfg PoolConfig) (*Pool, error) {
 }
 
 func (p *Pool) create(cfg PoolConfig) error {
-	if cfg.Kind > Signature || cfg.Keys <= 0 || cfg.Cache < 0 {
-		return invalid("a pool cannot have %d keys of kind %v and a cache of %d", cfg.Keys, cfg.Kind, cfg.Cache)
+	switch {
+	case cfg.Kind > Signature:
+		return invalid("a pool cannot hold keys of kind %v: make those with New", cfg.Kind)
+	case cfg.Keys <= 0:
+		return invalid("PoolConfig.Keys is %d, and must be at least 1", cfg.Keys)
+	case cfg.Cache < 0:
+		return invalid("PoolConfig.Cache is %d, and cannot be negative", cfg.Cache)
 	}
 	dev, err := openDevice(p.id.pd, cfg.Kind)
 	if err != nil {
