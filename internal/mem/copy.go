@@ -99,7 +99,7 @@ var (
 // As views the start of b as a T, which must hold no pointers. b must be aligned for it.
 func As[T any](b []byte) *T {
 	var t T
-	_ = b[unsafe.Sizeof(t)-1]
+	_ = &b[unsafe.Sizeof(t)-1]
 	return (*T)(unsafe.Pointer(unsafe.SliceData(b)))
 }
 
@@ -108,7 +108,7 @@ func FetchAdd(b []byte, add uint64) uint64 {
 	if Addr(b)%8 != 0 {
 		return unaligned(b, func(old uint64) uint64 { return old + add })
 	}
-	return As[atomic.Uint64](b).Add(add) - add
+	return fetchAdd(As[uint64](b), add)
 }
 
 // CompareSwap sets the word at the start of b to swap if it equals compare, and
@@ -122,11 +122,7 @@ func CompareSwap(b []byte, compare, swap uint64) uint64 {
 			return old
 		})
 	}
-	for word := As[atomic.Uint64](b); ; {
-		if old := word.Load(); old != compare || word.CompareAndSwap(compare, swap) {
-			return old
-		}
-	}
+	return exchange(As[uint64](b), compare, swap)
 }
 
 // unaligned serves a word whose address in requests is aligned although its
