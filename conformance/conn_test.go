@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"net/netip"
 	"testing"
@@ -14,16 +15,24 @@ import (
 	v "github.com/verbena-rdma/verbena"
 )
 
-// anyPort returns an IP address of the device to listen at.
-func (s *side) anyPort() string {
+var cardIP = flag.String("ip", "", "an IP address of the card under test, for InfiniBand and iWARP, whose GID tables have none")
+
+// ip returns an address at which the connection manager finds the device.
+func (s *side) ip() netip.Addr {
+	if *cardIP != "" && !s.r.Software {
+		return must(netip.ParseAddr(*cardIP))
+	}
 	s.r.need(must(s.dev.Port(1)).LinkLayer == v.Ethernet && s.r.Transport != "iWARP" && !s.addr.IsLinkLocalUnicast(),
-		"an IP address in the GID table")
-	return netip.AddrPortFrom(s.addr, 0).String()
+		"an IP address: give one with -ip")
+	return s.addr
 }
 
+func (s *side) anyPort() string { return netip.AddrPortFrom(s.ip(), 0).String() }
+
 func (r *rig) connect(l *v.Listener, dial, accept *v.ConnConfig) (client, server *v.Conn) {
+	address := netip.AddrPortFrom(r.b.ip(), l.Addr().Port()).String()
 	r.together(func() (err error) {
-		client, err = r.a.pd.Dial(r.ctx, netip.AddrPortFrom(r.b.addr, l.Addr().Port()).String(), dial)
+		client, err = r.a.pd.Dial(r.ctx, address, dial)
 		return err
 	}, func() (err error) {
 		ctx, cancel := context.WithTimeout(r.ctx, patience)
@@ -75,10 +84,8 @@ func TestDialAndListen(t *testing.T) {
 
 func TestListenOnEveryAddress(t *testing.T) {
 	each(t, func(r *rig) {
-		r.b.anyPort()
-		r.need(!r.Software || r.b.addr.IsLoopback(), "a device that keeps to loopback")
 		client, server := r.connect(must(r.b.pd.Listen(":0")), nil, nil)
-		equal(r, "the server's address", server.LocalAddr().Addr(), r.b.addr)
+		equal(r, "the server's address", server.LocalAddr().Addr(), r.b.ip())
 		r.exchange(client, server, 10)
 	})
 }

@@ -15,6 +15,7 @@ import (
 
 	v "github.com/verbena-rdma/verbena"
 	"github.com/verbena-rdma/verbena/internal/testenv"
+	"github.com/verbena-rdma/verbena/mkey"
 )
 
 func TestDeviceDescribesItself(t *testing.T) {
@@ -189,6 +190,9 @@ func TestFeaturesAreAsReported(t *testing.T) {
 			"type 2 windows": {f.WindowsType2, failed(pd.NewWindow(v.WindowType2))},
 			"timestamps":     {f.Timestamps, failed(dev.NewCQ(v.CQConfig{Timestamps: true}))},
 			"resize":         {f.ResizeCQ, cq.Resize(100)},
+			"indirect keys":  {f.IndirectKeys, failed(mkey.NewPool(pd, mkey.PoolConfig{Kind: mkey.Plain, Keys: 1}))},
+			"crypto":         {f.Crypto, failed(mkey.NewDEK(pd, r.pattern(64), nil))},
+			"signatures":     {f.Signature, failed(mkey.NewPool(pd, mkey.PoolConfig{Kind: mkey.Signature, Keys: 1}))},
 			"counters":       {r.Software, failed(dev.Counters())},
 		} {
 			if c.has != (c.err == nil) {

@@ -121,7 +121,7 @@ func (r *rig) run(name string, test func(*rig)) {
 func (r *rig) open(tune ...func(*v.Options)) *side {
 	var o v.Options
 	if r.device == v.Software {
-		o = v.Options{Link: r.link, Faults: r.faults, Addrs: []netip.Addr{cmp.Or(r.target.addr, testenv.Loopback())}}
+		o = v.Options{Link: r.link, Faults: r.faults, Addrs: []netip.Addr{cmp.Or(r.addr, testenv.Loopback())}}
 		for _, f := range tune {
 			f(&o)
 		}

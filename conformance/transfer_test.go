@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	v "github.com/verbena-rdma/verbena"
+	"github.com/verbena-rdma/verbena/internal/mem"
 )
 
 const imm = 0xa1b2c3d4
@@ -372,6 +373,7 @@ func TestEachAtomicRunsOnce(t *testing.T) {
 func TestPostAndPollAllocateNothing(t *testing.T) {
 	each(t, func(r *rig) {
 		r.need(r.faults == nil, "a link that does not copy packets to inject faults")
+		r.need(r.Software || !mem.Race, "a build without the race detector, under which foreign calls allocate")
 		for _, m := range memories[:2] {
 			a, b := r.rc()
 			here, there := m.make(r.a, 8192, everything), m.make(r.b, 8192, everything)

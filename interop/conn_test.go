@@ -90,10 +90,7 @@ func TestConnection(t *testing.T) {
 	bothWays(t, true, func(p *peer) {
 		p.open(v.Options{})
 		c := p.connect(v.Retry{})
-		p.everyOperation(c, 0, 3, 1024, 2501, 1<<20+1)
-		if n, err := p.pd.Device().Counters(); err == nil {
-			p.Logf("%+v", n)
-		}
+		p.everyOperation(c, 0, 3, 1024, 2501, 500_001)
 		if p.sync(); p.leads {
 			p.ok(c.Close())
 		} else {

@@ -61,7 +61,7 @@ func (a *adapter) failed(what string, err error) error {
 	default:
 		return fmt.Errorf("%s on %s: %w", what, a.attrs.Name, err)
 	}
-	return fmt.Errorf("%w: %s refused %s (error %d)", cause, a.attrs.Name, what, err)
+	return fmt.Errorf("%w: %s refused %s (%w)", cause, a.attrs.Name, what, err)
 }
 
 func newAdapter(context uintptr, noCM error) (*adapter, error) {

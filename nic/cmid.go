@@ -67,7 +67,7 @@ func (m *manager) start() (err error) {
 		return m.dev.failed("opening /dev/infiniband/rdma_cm", err)
 	}
 	if m.watcher, err = watch(abi.At[abi.EventChannel](m.channel).FD, m.nextCMEvent); err != nil {
-		abi.CM.DestroyChannel.Call(m.channel)
+		abi.CM.DestroyChannel.Run(m.channel)
 	}
 	m.ids = map[uintptr]*cmID{}
 	return err
@@ -109,7 +109,7 @@ func (m *manager) nextCMEvent() bool {
 	if e.typ == abi.ConnectRequest {
 		to, e.child = m.ids[c.Listener], m.adopt(c.ID, idEvents)
 	}
-	abi.CM.AckEvent.Call(p)
+	abi.CM.AckEvent.Run(p)
 	// A wildcard listener also hears the machine's other adapters.
 	wanted := to != nil && (e.child == nil || ours)
 	direct := wanted && e.child != nil && to.onRequest != nil
@@ -149,7 +149,7 @@ func (m *manager) shutdown() {
 		id.destroy()
 	}
 	m.destroying.Wait()
-	abi.CM.DestroyChannel.Call(m.channel)
+	abi.CM.DestroyChannel.Run(m.channel)
 }
 
 // destroy also rejects the requests that a listener has queued.
@@ -176,7 +176,7 @@ func (id *cmID) destroy() {
 			drained = true
 		}
 	}
-	abi.CM.DestroyID.Call(id.c)
+	abi.CM.DestroyID.Run(id.c)
 	id.c = 0
 }
 

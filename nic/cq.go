@@ -94,7 +94,7 @@ func (q *cq) free(d *device) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.c != nil {
-		if err := d.adapter.destroy(abi.Verbs.DestroyCQ, abi.Addr(q.c)); err != nil {
+		if err := d.destroyRouted(abi.Verbs.DestroyCQ, abi.Addr(q.c)); err != nil {
 			return d.failed("freeing a CQ", err)
 		}
 		q.c = nil

@@ -145,7 +145,7 @@ func (o *object) close() error {
 
 func (a *adapter) open() (driver.Device, error) {
 	d := &device{adapter: a, objects: map[*object]struct{}{}, lingering: map[*ah]struct{}{}}
-	d.manager.dev = d
+	d.manager = manager{dev: d}
 	if err := a.subscribe(d); err != nil {
 		return nil, err
 	}

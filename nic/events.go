@@ -94,9 +94,9 @@ func (a *adapter) route(object uintptr, t eventTarget) {
 	}
 }
 
-// destroy destroys a C object that has events. Its address may be reused at
-// once, so the route goes first.
-func (a *adapter) destroy(f abi.Func, object uintptr) error {
+// destroyRouted destroys a C object that has events. Its address may be reused
+// at once, so the route goes first.
+func (a *adapter) destroyRouted(f abi.Func, object uintptr) error {
 	a.route(object, eventTarget{})
 	return f.Do(object)
 }
@@ -107,7 +107,7 @@ func (a *adapter) nextEvent() bool {
 		return false
 	}
 	// Until the event is acknowledged, its object cannot be destroyed.
-	defer abi.Verbs.AckAsyncEvent.Call(abi.Ref(&c))
+	defer abi.Verbs.AckAsyncEvent.Run(abi.Ref(&c))
 	a.dispatch(driver.EventType(c.Type), c.Element)
 	return true
 }

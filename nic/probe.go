@@ -15,12 +15,12 @@ func (a *adapter) probe() error {
 	if err != nil {
 		return a.failed("a PD", err)
 	}
-	defer abi.Verbs.DeallocPD.Call(pd)
+	defer abi.Verbs.DeallocPD.Run(pd)
 	cq, err := abi.Verbs.CreateCQ.New(abi.Ref(a.ctx), 4, 0, 0, 0)
 	if err != nil {
 		return a.noMemory("a CQ", 0, err)
 	}
-	defer abi.Verbs.DestroyCQ.Call(cq)
+	defer abi.Verbs.DestroyCQ.Run(cq)
 
 	try := func(typ driver.QPType, inline int, use func(qp uintptr)) bool {
 		init := abi.QPInit{
@@ -30,7 +30,7 @@ func (a *adapter) probe() error {
 		if err != nil {
 			return false
 		}
-		defer abi.Verbs.DestroyQP.Call(qp)
+		defer abi.Verbs.DestroyQP.Run(qp)
 		if use != nil {
 			use(qp)
 		}

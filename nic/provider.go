@@ -155,7 +155,7 @@ func each(get, free abi.Func, visit func(uintptr)) error {
 	if err != nil {
 		return fmt.Errorf("listing devices: %w", err)
 	}
-	defer free.Call(list)
+	defer free.Run(list)
 	for _, entry := range abi.Slice[uintptr](list, int(n)) {
 		visit(entry)
 	}

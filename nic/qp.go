@@ -159,7 +159,7 @@ func (q *qp) release() error {
 
 func (q *qp) destroyQueues() error {
 	return q.quiet(func() error {
-		if err := q.dev.adapter.destroy(abi.Verbs.DestroyQP, q.c); err != nil {
+		if err := q.dev.destroyRouted(abi.Verbs.DestroyQP, q.c); err != nil {
 			return q.dev.failed("freeing a QP", err)
 		}
 		q.send.c, q.recv.c = 0, 0

@@ -86,7 +86,7 @@ func (s *srq) grow() {
 func (s *srq) release() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := s.dev.adapter.destroy(abi.Verbs.DestroySRQ, s.c); err != nil {
+	if err := s.dev.destroyRouted(abi.Verbs.DestroySRQ, s.c); err != nil {
 		return s.dev.failed("freeing an SRQ", err)
 	}
 	s.c = 0

@@ -51,6 +51,9 @@ func (f Func) Call(args ...any) (uintptr, syscall.Errno) {
 	return r, syscall.Errno(*errno)
 }
 
+// Run calls a function that returns nothing, or that frees what has no more users.
+func (f Func) Run(args ...any) { _, _ = f.Call(args...) }
+
 // New calls a function that returns an object, or NULL with errno set.
 func (f Func) New(args ...any) (uintptr, error) {
 	r, errno := f.Call(args...)
