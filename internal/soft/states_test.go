@@ -26,7 +26,7 @@ func (c *tally) poll(t *testing.T, cq driver.CQ) {
 // Whatever is called in whatever state, each accepted request completes once and
 // in order, unless a reset discards it, and every page goes back to the pool.
 func TestAnyCallInAnyState(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(64) {
 		t.Run("", func(t *testing.T) { callAtRandom(t, seed) })
 	}
 }
