@@ -152,6 +152,9 @@ func (q *QP) connect(a *driver.QPAttrs, mask driver.QPMask) error {
 		return &driver.LimitError{Name: "the path MTU to " + remote.String(), Limit: info.MTU, Asked: mtu}
 	}
 	q.shut()
+	if q.sender != nil {
+		q.sender.grants = grants{} // they are the old peer's
+	}
 	q.path, q.link, q.mtu, a.Address.GIDIndex = path, info, uint32(mtu), index
 	q.ownPeer = info.Kind == link.Self || onNetwork(info.Kind) && d.hasAddr(remote) && d.qps.get(a.DestQPN) != nil
 	return nil
