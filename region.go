@@ -190,8 +190,8 @@ func (r *Region) reregister(pd *PD, cfg RegionConfig) error {
 }
 
 // Close ends peers' access at once, and refuses new requests. Requests and
-// receives that are already posted keep the memory until their completions are
-// polled or their queue is closed. Windows that are still bound over it are then closed.
+// receives that are already posted keep the memory until they complete or their
+// queue is closed. Windows that are still bound over it are then closed.
 //
 // A real adapter cannot end remote access alone, so there a region with remote
 // rights closes outright, and posted work that uses it fails.

@@ -68,7 +68,7 @@ func (run *delivery) turnTo(d *Device, qpn uint32) {
 func (d *Device) deliverOther(from *link.Source, h roce.Header, payload []byte) {
 	switch datagram := h.Opcode.Transport() == roce.UD; {
 	case datagram && h.DestQP == managerQP:
-		d.Manager.Receive(from, &h, payload)
+		d.Receive(from, &h, payload)
 	case datagram && h.DestQP == driver.MulticastQPN && d.groups.deliver(from, &h, payload):
 	default:
 		d.totals.update(func(c *driver.Counters) { c.Drops.UnknownQP++ })
@@ -160,7 +160,7 @@ func (run *delivery) end() {
 	q.settle()
 	q.mu.Unlock()
 	if run.established {
-		q.dev.Manager.Established(q.num)
+		q.dev.Established(q.num)
 	}
 	*run = delivery{}
 }

@@ -11,6 +11,9 @@ import (
 // it leaves marks, and each tick puts a time to them.
 const checkEvery = 500 * time.Microsecond
 
+// never is later than any deadline.
+const never = time.Duration(1<<63 - 1)
+
 // timers holds one deadline for each QP that is waiting for something.
 type timers struct {
 	next atomic.Int64 // the earliest deadline
