@@ -14,6 +14,9 @@ import (
 	"github.com/verbena-rdma/verbena/internal/soft"
 )
 
+// leastInline fits any request's first block. Programs count on some, as cards give it.
+const leastInline = 28
+
 type queuePair struct {
 	*soft.QP
 	datagram, signalAll bool
@@ -39,7 +42,7 @@ func vb_create_qp(c *C.struct_ibv_qp, caps *C.struct_ibv_qp_cap, signalAll, noEc
 	o := &object{value: qp, rank: rankQP}
 	cfg := driver.QPConfig{Type: driver.QPType(c.qp_type), SendCQ: send.CQ, RecvCQ: recv.CQ, Owner: o, Caps: driver.QPCaps{
 		SendDepth: max(1, int(caps.max_send_wr)), SendSGEs: max(1, int(caps.max_send_sge)),
-		Inline: max(int(caps.max_inline_data), 8), // room for an atomic write
+		Inline: max(int(caps.max_inline_data), leastInline),
 	}}
 	if srq != nil {
 		cfg.SRQ = srq.SRQ

@@ -81,6 +81,7 @@ func TestPairs(t *testing.T) {
 		{"ucmatose", "rdmacm-utils", "ucmatose -c 4 -m", "ucmatose -c 4 -m -s ADDR", "(?s)test complete.*return status 0", nil},
 		{"udaddy", "rdmacm-utils", "udaddy -c 2", "udaddy -c 2 -s ADDR", "(?s)data transfers complete.*return status 0", nil},
 		{"rdma_client", "rdmacm-utils", "rdma_server", "rdma_client -s ADDR", "rdma_client: end 0", nil},
+		{"rdma_xclient", "rdmacm-utils", "rdma_xserver", "rdma_xclient -s ADDR", "rdma_xclient: end 0", nil},
 		alike("fi_pingpong msg", "libfabric-bin", fabric+"-p verbs -e msg", `(?m)^1k +50 +=50`),
 		alike("fi_pingpong rdm", "libfabric-bin", fabric+"-p 'verbs;ofi_rxm' -e rdm", `(?m)^1k +50 +=50`),
 		alike("fi_pingpong dgram", "libfabric-bin", fabric+"-p verbs -e dgram", `(?m)^1k +50 +=50`),
