@@ -79,10 +79,10 @@ func (e *CQE) Put(c *Completion) {
 	be.PutUint64(e[0:], c.Private[0])
 	be.PutUint64(e[8:], c.Private[1])
 	be.PutUint64(e[16:], 0)
-	be.PutUint64(e[24:], uint64(source)<<32)
+	putWord(e[24:], uint64(source)<<32)
 	be.PutUint32(e[32:], c.UserIndex)
 	be.PutUint32(e[36:], c.Imm)
-	be.PutUint64(e[40:], uint64(c.Len))
+	putWord(e[40:], uint64(c.Len))
 	be.PutUint64(e[48:], stamp)
 	be.PutUint64(e[56:], last)
 }

@@ -5,10 +5,15 @@ package mlx5
 
 import (
 	"encoding/binary"
+	"math/bits"
 	"unsafe"
 )
 
 var be = binary.BigEndian
+
+// putWord is be.PutUint64 for a value with bytes that the compiler knows to be
+// zero. It would store those one by one, and stall the load that follows.
+func putWord(b []byte, v uint64) { binary.LittleEndian.PutUint64(b, bits.ReverseBytes64(v)) }
 
 // Sizes in bytes.
 const (

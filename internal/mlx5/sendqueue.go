@@ -97,7 +97,7 @@ func (q *SendQueue) Commit(w []byte, op Opcode, flags Flags, imm uint32, id uint
 	octowords := uint32(len(w)) / Octoword
 	_ = w[Octoword-1]
 	be.PutUint64(w, uint64(q.PI)<<40|uint64(op)<<32|uint64(q.QPN)<<8|uint64(octowords))
-	be.PutUint64(w[8:], uint64(flags)<<32|uint64(imm))
+	putWord(w[8:], uint64(flags)<<32|uint64(imm))
 	blocks := (octowords + 3) / 4
 	if blocks > 1 && &q.Ring.Block(q.PI)[0] != &w[0] {
 		q.Ring.Write(uint32(q.PI)*BlockSize, w)

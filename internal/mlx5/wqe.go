@@ -104,7 +104,7 @@ const inlineBit = 1 << 31
 func PutRemote(b []byte, addr uint64, key uint32) {
 	_ = b[15]
 	be.PutUint64(b, addr)
-	be.PutUint64(b[8:], uint64(key)<<32)
+	putWord(b[8:], uint64(key)<<32)
 }
 
 // PutAtomic writes an atomic segment.

@@ -25,9 +25,8 @@ func (hd *handler) Deliver(from *link.Source, packets [][]byte) {
 	)
 	for len(packets) > 0 {
 		pkt := packets[0]
-		if len(pkt) >= roce.BTHLen {
-			run.turnTo(d, roce.DestQP(pkt))
-			if op := roce.Opcode(pkt[0]); run.qp != nil && (op == roce.SendOnly || op == roce.SendOnlyImm) {
+		if len(pkt) >= roce.BTHLen && (roce.Opcode(pkt[0]) == roce.SendOnly || roce.Opcode(pkt[0]) == roce.SendOnlyImm) {
+			if run.turnTo(d, roce.DestQP(pkt)); run.qp != nil {
 				if n := run.qp.receiveExpress(from, packets); n > 0 {
 					packets = packets[n:]
 					continue
