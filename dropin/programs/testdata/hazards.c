@@ -281,8 +281,13 @@ static void exits_at_once(void)
 	leave_at_once(exit);
 }
 
+/* Each side has an address of its own. On a shared UDP port, a process that dies
+ * can take with it packets that it had yet to pass on. */
 static void exits_without_cleanup(void)
 {
+	setenv("VERBENA_ADDR", "127.0.0.2", 1);
+	open_device();
+	setenv("VERBENA_ADDR", "127.0.0.3", 1);
 	leave_at_once(_exit);
 }
 

@@ -26,6 +26,7 @@
 struct card {
 	uint32_t qpn, rkey;
 	uint64_t addr;
+	union ibv_gid gid;
 };
 
 struct end {
@@ -72,19 +73,21 @@ static inline struct end new_end(struct ibv_context *context)
 
 static inline struct card card_of(struct end *e)
 {
-	return (struct card){ e->qp->qp_num, e->mr->rkey, (uintptr_t)e->buf };
+	struct card card = { .qpn = e->qp->qp_num, .rkey = e->mr->rkey, .addr = (uintptr_t)e->buf };
+
+	CHECK(!ibv_query_gid(e->context, 1, 0, &card.gid));
+	return card;
 }
 
 static inline void connect_to(struct end *e, struct card peer)
 {
 	struct ibv_qp_attr a = {
 		.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = ALL, .path_mtu = IBV_MTU_1024, .dest_qp_num = peer.qpn,
-		.ah_attr = { .is_global = 1, .port_num = 1, .grh.hop_limit = 1 },
+		.ah_attr = { .is_global = 1, .port_num = 1, .grh = { .dgid = peer.gid, .hop_limit = 1 } },
 		.max_dest_rd_atomic = 1, .max_rd_atomic = 1, .min_rnr_timer = 12, .timeout = 17, .retry_cnt = 7, .rnr_retry = 7,
 	};
 
 	e->peer = peer;
-	CHECK(!ibv_query_gid(e->context, 1, 0, &a.ah_attr.grh.dgid));
 	CHECK(!ibv_modify_qp(e->qp, &a, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
 	a.qp_state = IBV_QPS_RTR;
 	CHECK(!ibv_modify_qp(e->qp, &a, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |

@@ -14,6 +14,9 @@ import (
 // madAt is where the payload of a packet to QP 1 starts.
 const madAt = roce.BTHLen + 8
 
+// lastPolls bounds the reading of a socket that is being closed.
+const lastPolls = 64
+
 // A port is this device's socket on the RoCE port of an address, which it may share.
 type port struct {
 	*socket
@@ -81,6 +84,10 @@ func (f *fabric) openPort(a link.Addr) (_ *port, err error) {
 
 func (p *port) close() {
 	p.steering.close()
+	// The socket may hold other devices' packets, such as our last acknowledgement to one.
+	for i := 0; i < lastPolls && p.Poll(p) > 0; {
+		i++
+	}
 	p.socket.close()
 	p.bound.Release()
 }
