@@ -129,11 +129,15 @@ func TestDatagramTooLongForItsReceive(t *testing.T) {
 		beyond := bytes.Clone(in.Bytes()[v.GRHSize+9:])
 		b.postRecv(1, in.Slice(0, v.GRHSize+9))
 		a.do(v.Request{Op: v.OpSend, Inline: make([]byte, 10), To: a.destination(b, qkey)})
-		want := []v.Status{v.StatusLocalLength}
-		if r.rxe("a receive that is too short is a local QP operation error") {
-			want = append(want, v.StatusLocalQPOperation)
+		if r.rxe("a datagram's receive that is too short is a local QP operation error, or does not complete") {
+			settle()
+			check(b.qp.Modify(v.StateError, v.QPChange{}))
+			if c := make([]v.Completion, 1); must(b.recvCQ.Poll(c)) == 1 && c[0].Err() == nil {
+				r.Errorf("got %+v", c[0])
+			}
+		} else {
+			b.received(1, v.StatusLocalLength)
 		}
-		b.received(1, want...)
 		r.same("the bytes after the buffer", in.Bytes()[v.GRHSize+9:], beyond)
 	})
 }

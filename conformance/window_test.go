@@ -223,7 +223,11 @@ func TestBadBinds(t *testing.T) {
 					}
 					req, _, err := w.Bind(span, v.RemoteWrite)
 					check(err)
-					b.do(req, v.StatusWindowBind)
+					want := []v.Status{v.StatusWindowBind}
+					if r.rxe("a bad bind may be flushed") {
+						want = append(want, v.StatusFlushed)
+					}
+					b.do(req, want...)
 					b.reaches(v.StateError)
 				})
 			}
