@@ -93,7 +93,7 @@ func Escape(b []byte) []byte {
 
 var (
 	never atomic.Bool
-	sink  []byte
+	sink  []byte //nolint:unused // the store alone makes a slice escape
 )
 
 // As views the start of b as a T, which must hold no pointers. b must be aligned for it.
