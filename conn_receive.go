@@ -71,6 +71,9 @@ func (c *Conn) ReceiveCompletion(ctx context.Context, p []byte) (Completion, err
 	if c.receiver == nil {
 		return Completion{}, wrap("receive", driver.Invalid("the caller runs this Conn's receive queue, since ConnConfig.QP has a CQ"))
 	}
+	if c.receiver.depth == 0 {
+		return Completion{}, wrap("receive", driver.Invalid("this Conn has no receive buffers, since ConnConfig.QP.RecvDepth is negative"))
+	}
 	got, err := c.receiver.receive(ctx, p)
 	return got, wrap("receive", err)
 }

@@ -180,6 +180,15 @@ func TestRefusedCallsLeaveTheConnUsable(t *testing.T) {
 	})
 }
 
+// With no receive posted, no flush would tell such a call of the connection's end.
+func TestReceiveWithoutBuffersIsRefused(t *testing.T) {
+	simulate(t, func(t *testing.T, a, b host) {
+		client, server := dial(t, a, b, &verbena.ConnConfig{QP: verbena.QPConfig{RecvDepth: -1}}, nil)
+		ok(t, errors.Join(client.Send(t.Context(), nil), server.Close()))
+		refused(t, errOf(client.Receive(within(t, time.Minute), nil)), verbena.ErrInvalid, "RecvDepth")
+	})
+}
+
 func TestDialOutcomes(t *testing.T) {
 	simulate(t, func(t *testing.T, a, b host) {
 		ctx := t.Context()
