@@ -27,12 +27,21 @@ func Copy(dst, src []byte) int {
 // CopyInOrder is Copy for slices of one length, with the last eight bytes stored
 // last, since programs wait for a write by watching its end.
 func CopyInOrder(dst, src []byte) {
-	if n := len(src) - 8; n > 0 && Addr(dst)-Addr(src) >= uint64(len(src)) {
+	if n := leadingPart(dst, src); n > 0 {
 		Copy(dst[:n], src[:n])
 		StoreFence()
 		dst, src = dst[n:], src[n:]
 	}
 	Copy(dst, src)
+}
+
+// leadingPart returns how much of an ordered copy comes before its last store.
+// That is nothing if copying it would overwrite the rest of the source.
+func leadingPart(dst, src []byte) int {
+	if Addr(dst)-Addr(src) < uint64(len(src)) {
+		return 0
+	}
+	return max(len(src)-8, 0)
 }
 
 // Guard makes a fault on this goroutine recoverable, for memory that a program

@@ -30,23 +30,36 @@ const (
 	bypassRound = 64 << 20
 )
 
-// TryCopy is the function of that name, in order, for at least PushSize bytes.
-func (p *Pusher) TryCopy(dst, src []byte) (ok bool) {
+// TryCopy is the function of that name, for at least PushSize bytes.
+func (p *Pusher) TryCopy(dst, src []byte, inOrder bool) (ok bool) {
 	var faulted bool
 	defer Recover(Guard(), &faulted)
+	n := len(src)
+	if inOrder {
+		n = leadingPart(dst, src)
+	}
+	p.copy(dst[:n], src[:n])
+	StoreFence()
+	Copy(dst[n:], src[n:])
+	return true
+}
+
+func (p *Pusher) copy(dst, src []byte) {
+	if len(src) == 0 {
+		return
+	}
 	at := p.pushed
 	p.pushed += len(src)
 	switch {
 	case at < warmUpEnd:
-		CopyInOrder(dst, src)
+		Copy(dst, src)
 	case at < voteEnd:
 		start := time.Now()
-		CopyInOrder(dst, src)
+		Copy(dst, src)
 		p.vote(costSince(start, len(src)))
 	default:
 		p.finishRound(dst, src)
 	}
-	return true
 }
 
 func costSince(start time.Time, n int) int64 { return int64(time.Since(start)) << 20 / int64(n) }
@@ -73,7 +86,7 @@ func (p *Pusher) finishRound(dst, src []byte) {
 	case p.bypass:
 		copyBypassing(dst, src)
 	default:
-		CopyInOrder(dst, src)
+		Copy(dst, src)
 	}
 	if ends {
 		p.pushed, p.votes, p.rounds = 0, 0, p.rounds+1
@@ -81,6 +94,6 @@ func (p *Pusher) finishRound(dst, src []byte) {
 }
 
 func copyBypassing(dst, src []byte) {
-	n := movePastCache(dst[:len(dst)-8], src[:len(src)-8])
-	CopyInOrder(dst[n:], src[n:])
+	n := movePastCache(dst, src)
+	Copy(dst[n:], src[n:])
 }

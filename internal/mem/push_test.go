@@ -17,7 +17,7 @@ func TestPusherCopiesAlikeInEveryPhase(t *testing.T) {
 				to, n, p := i%67, PushSize+i, start
 				got, want := slices.Clone(pattern), slices.Clone(pattern)
 				copy(want[to:][:n], want[from:])
-				if !p.TryCopy(got[to:][:n], got[from:][:n]) || !bytes.Equal(got, want) {
+				if !p.TryCopy(got[to:][:n], got[from:][:n], i%2 == 0) || !bytes.Equal(got, want) {
 					t.Fatalf("%+v: %d bytes from %d to %d differ", start, n, from, to)
 				}
 			}

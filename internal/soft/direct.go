@@ -197,7 +197,7 @@ func (q *QP) gatherInOrder(dst []byte, t *mlx5.Transfer, off uint64) bool {
 		mem.CopyInOrder(dst, t.Data)
 		return true
 	}
-	if len(t.Data) == mlx5.Octoword && q.dev.keys.Load(dst, mlx5.ParseSGE(t.Data), off, q.user.PD, q.pusher()) {
+	if len(t.Data) == mlx5.Octoword && q.dev.keys.Load(dst, mlx5.ParseSGE(t.Data), off, q.user.PD, q.pusher(), true) {
 		return true
 	}
 	if n := len(dst) - 8; n > 0 {

@@ -40,7 +40,7 @@ func (q *QP) sendExpress(s *sender, requests []driver.Request) (n int) {
 		}
 		if r.Local.Len == 0 {
 			copy(payload, r.Inline)
-		} else if !s.holds.Add(r.Local.Mem, q.sendPosted+uint32(n)) || !q.dev.keys.Load(payload, sgeOf(&r.Local), 0, q.user.PD, q.pusher()) {
+		} else if !s.holds.Add(r.Local.Mem, q.sendPosted+uint32(n)) || !q.dev.keys.Load(payload, sgeOf(&r.Local), 0, q.user.PD, q.pusher(), false) {
 			out.cancel()
 			break
 		}

@@ -44,7 +44,7 @@ func (q *QP) gather(dst []byte, t *mlx5.Transfer, off uint64, repeat bool) *keys
 			continue
 		}
 		n := min(uint64(len(dst)), size-off)
-		if !q.dev.keys.Load(dst[:n], e, off, q.user.PD, q.pusher()) {
+		if !q.dev.keys.Load(dst[:n], e, off, q.user.PD, q.pusher(), false) {
 			var a keys.Access
 			if f := q.dev.keys.Open(&a, e.Key, e.Addr, size, keys.LocalRead, q.user); f != nil {
 				return f

@@ -12,7 +12,7 @@ import (
 // writer gets its room back after each, so that the two copies overlap.
 const (
 	batchRecords = 32
-	batchBytes   = 32 << 10
+	batchBytes   = 64 << 10
 )
 
 // The low bits of reader.state.

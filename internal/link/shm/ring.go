@@ -26,7 +26,7 @@ const version = "1"
 var ErrClosed = errors.New("device is closed")
 
 // MTU is the largest payload of a packet in a ring.
-const MTU = 16 << 10
+const MTU = 32 << 10
 
 const (
 	line      = 64

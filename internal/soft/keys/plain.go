@@ -41,15 +41,15 @@ func (c *Cursor) Close() {
 	}
 }
 
-// Load fills dst from e, starting off bytes in, if a Cursor can. The last bytes
-// are stored last. If another processor is to read dst, push may be set.
-func (t *Table) Load(dst []byte, e mlx5.SGE, off uint64, pd uint32, push *mem.Pusher) (ok bool) {
+// Load fills dst from e, starting off bytes in, if a Cursor can. If another
+// processor is to read dst, push may be set; inOrder is as for mem.TryCopy.
+func (t *Table) Load(dst []byte, e mlx5.SGE, off uint64, pd uint32, push *mem.Pusher, inOrder bool) (ok bool) {
 	var c Cursor
 	if src := c.Open(t, e, LocalRead, pd); src != nil && within(off, uint64(len(dst)), uint64(len(src))) {
 		if src = src[off:][:len(dst)]; push != nil && len(dst) >= mem.PushSize {
-			ok = push.TryCopy(dst, src)
+			ok = push.TryCopy(dst, src, inOrder)
 		} else {
-			ok = mem.TryCopy(dst, src, true)
+			ok = mem.TryCopy(dst, src, inOrder)
 		}
 	}
 	c.Close()
