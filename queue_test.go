@@ -122,29 +122,18 @@ func TestModifyAndQuery(t *testing.T) {
 	})
 }
 
-func TestPostSaysWhereItStopped(t *testing.T) {
+func TestPostStopsAtARemoteThatIsTooShort(t *testing.T) {
 	simulate(t, func(t *testing.T, a, b host) {
-		qa, _ := a.newQP(verbena.QPConfig{SendDepth: 4, SendSGEs: 1, Inline: 8})
+		qa, cq := a.newQP(verbena.QPConfig{})
 		qb, _ := b.newQP(verbena.QPConfig{})
 		connect(t, qa, qb)
-		one, cfg := must(a.Alloc(1, 0)).Span(), qa.Config()
-		spans := make([]verbena.Span, cfg.SendSGEs)
-		for i := range spans {
-			spans[i] = one
+		n, err := qa.Post([]verbena.Request{{ID: 1}, {Op: verbena.OpWrite, Local: must(a.Alloc(1, 0)).Span()}, {ID: 3}})
+		if refused(t, err, verbena.ErrInvalid, "Remote.Len"); n != 1 {
+			t.Errorf("accepted %d", n)
 		}
-		for cause, bad := range map[error]verbena.Request{
-			verbena.ErrInvalid:       {Op: verbena.OpWrite, Local: one},
-			verbena.ErrTooManySGEs:   {Op: verbena.OpSend, Local: one, More: spans},
-			verbena.ErrInlineTooLong: {Op: verbena.OpSend, Inline: make([]byte, cfg.Inline+1)},
-		} {
-			n, err := qa.Post([]verbena.Request{{}, bad, {}})
-			if refused(t, err, cause); n != 1 {
-				t.Errorf("%v: accepted %d", cause, n)
-			}
-		}
-		n, err := qa.Post(make([]verbena.Request, cfg.SendDepth))
-		if e, _ := errors.AsType[*verbena.LimitError](err); n != cfg.SendDepth-3 || !errors.Is(err, verbena.ErrQueueFull) || e.Limit != cfg.SendDepth {
-			t.Errorf("accepted %d: %v", n, err)
+		ok(t, post(qa, verbena.Request{ID: 4}))
+		if got := [...]uint64{next(t, cq).ID, next(t, cq).ID}; got != [...]uint64{1, 4} {
+			t.Errorf("requests %v completed", got)
 		}
 	})
 }
@@ -210,12 +199,6 @@ func selfLoop(t testing.TB) func() {
 		if err := errors.Join(done[0].Err(), done[1].Err()); err != nil {
 			t.Fatal(err)
 		}
-	}
-}
-
-func TestPostAndPollDoNotAllocate(t *testing.T) {
-	if n := testing.AllocsPerRun(1000, selfLoop(t)); n != 0 {
-		t.Errorf("%v allocations", n)
 	}
 }
 

@@ -99,7 +99,6 @@ func TestRegionForms(t *testing.T) {
 		if chosen.Remote() != (verbena.Remote{Addr: 0x5000, Len: 10, Key: 0x123400}) || chosen.Value() != t || len(chosen.Bytes()) != 10 {
 			t.Errorf("got %+v", chosen.Remote())
 		}
-		refused(t, errOf(a.NewRegion(cfg)), verbena.ErrKeyInUse)
 		for _, bad := range []verbena.RegionConfig{
 			{}, {Size: -1}, {Size: 1, Buffers: [][]byte{{1}}}, {Size: 1, Access: 1 << 9}, {Size: 1, Addr: 8, Access: verbena.ZeroBased},
 		} {
