@@ -152,6 +152,8 @@ func (pd *PD) Listen(address string) (*Listener, error) {
 func (l *Listener) Addr() netip.AddrPort { return l.pd.dev.dialable(l.drv.Addr()) }
 
 // Accept accepts the next connection. It passes over dialers that leave during the handshake.
+// One that falls silent holds the call up for ten seconds, so a server that must
+// not wait calls Next, and accepts each request on a goroutine of its own.
 func (l *Listener) Accept(ctx context.Context, cfg *ConnConfig) (*Conn, error) {
 	for {
 		r, err := l.Next(ctx)
