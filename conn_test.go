@@ -269,6 +269,34 @@ func TestServerMayAnswerBeforeAcceptReturns(t *testing.T) {
 	})
 }
 
+func TestSilentDialerDoesNotHoldUpAccept(t *testing.T) {
+	// The first dialer's REQ is its last word.
+	var firstID []byte
+	stops := sim.Config{Filter: func(p *sim.Packet) bool {
+		const attributeID, localID, req = 16, 24, 0x10
+		if p.DestQP != 1 || p.From.String() != "10.0.0.1" {
+			return true
+		}
+		id := p.Payload[localID:][:4]
+		if firstID == nil && binary.BigEndian.Uint16(p.Payload[attributeID:]) == req {
+			firstID = bytes.Clone(id)
+			return true
+		}
+		return !bytes.Equal(id, firstID)
+	}}
+	simulateOn(t, stops, func(t *testing.T, a, b host) {
+		l, start := must(b.Listen(":7471")), time.Now()
+		for _, name := range []string{"silent", "sound"} {
+			go func() { _, _ = a.Dial(t.Context(), "10.0.0.2:7471", &verbena.ConnConfig{Data: []byte(name)}) }()
+			synctest.Wait()
+		}
+		c := must(l.Accept(t.Context(), nil))
+		if took := time.Since(start); !bytes.HasPrefix(c.Data(), []byte("sound")) || took > 3*time.Second {
+			t.Errorf("accepted %q after %v", c.Data(), took)
+		}
+	})
+}
+
 func TestConnFromManyGoroutines(t *testing.T) {
 	const workers, rounds, size = 8, 100, 3000
 	for name, o := range map[string]verbenatest.Options{

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"sync"
+	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
@@ -151,20 +153,46 @@ func (pd *PD) Listen(address string) (*Listener, error) {
 // given. If no host was given, that is "::", unless the device was opened with just one address.
 func (l *Listener) Addr() netip.AddrPort { return l.pd.dev.dialable(l.drv.Addr()) }
 
-// Accept accepts the next connection. It passes over dialers that leave during the handshake.
-// One that falls silent holds the call up for ten seconds, so a server that must
-// not wait calls Next, and accepts each request on a goroutine of its own.
-func (l *Listener) Accept(ctx context.Context, cfg *ConnConfig) (*Conn, error) {
-	for {
-		r, err := l.Next(ctx)
-		if err != nil {
-			return nil, err
+// Accept accepts the next connection. It passes over dialers that leave during
+// the handshake, and over one that has kept it waiting for two seconds once
+// another asks. A server that must not wait even so long calls Next, and accepts
+// each request on a goroutine of its own.
+func (l *Listener) Accept(ctx context.Context, cfg *ConnConfig) (c *Conn, err error) {
+	for r := (*ConnRequest)(nil); ; {
+		if r == nil {
+			if r, err = l.Next(ctx); err != nil {
+				return nil, err
+			}
 		}
-		c, err := r.Accept(ctx, cfg)
-		if !slices.ContainsFunc(dialerLeft, func(cause error) bool { return errors.Is(err, cause) }) {
+		c, r, err = l.handshake(ctx, r, cfg)
+		if r == nil && !slices.ContainsFunc(dialerLeft, func(cause error) bool { return errors.Is(err, cause) }) {
 			return c, err
 		}
 	}
+}
+
+const slowHandshake = 2 * time.Second
+
+// handshake accepts r, unless that is slow and another request comes, which it then returns.
+func (l *Listener) handshake(ctx context.Context, r *ConnRequest, cfg *ConnConfig) (c *Conn, next *ConnRequest, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var looking sync.WaitGroup
+	looking.Add(1)
+	impatience := time.AfterFunc(slowHandshake, func() {
+		defer looking.Done()
+		if next, _ = l.Next(ctx); next != nil {
+			cancel()
+		}
+	})
+	if c, err = r.Accept(ctx, cfg); impatience.Stop() {
+		return c, nil, err
+	}
+	cancel()
+	if looking.Wait(); next != nil && c != nil {
+		return nil, next, c.Close()
+	}
+	return c, next, err
 }
 
 var dialerLeft = []error{ErrRejected, ErrNoAnswer, ErrDisconnected, ErrPeerLost}
