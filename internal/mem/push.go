@@ -30,10 +30,16 @@ const (
 	bypassRound = 64 << 20
 )
 
-// TryCopy is the function of that name, for at least PushSize bytes.
+// TryCopy is Copy under a Guard of its own, and reports whether it met no fault.
 func (p *Pusher) TryCopy(dst, src []byte, inOrder bool) (ok bool) {
 	var faulted bool
 	defer Recover(Guard(), &faulted)
+	p.Copy(dst, src, inOrder)
+	return true
+}
+
+// Copy copies between slices of one length, as CopyInOrder does if inOrder is set.
+func (p *Pusher) Copy(dst, src []byte, inOrder bool) {
 	n := len(src)
 	if inOrder {
 		n = leadingPart(dst, src)
@@ -41,11 +47,11 @@ func (p *Pusher) TryCopy(dst, src []byte, inOrder bool) (ok bool) {
 	p.copy(dst[:n], src[:n])
 	StoreFence()
 	Copy(dst[n:], src[n:])
-	return true
 }
 
 func (p *Pusher) copy(dst, src []byte) {
-	if len(src) == 0 {
+	if len(src) < PushSize/2 {
+		Copy(dst, src)
 		return
 	}
 	at := p.pushed

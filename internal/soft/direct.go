@@ -49,6 +49,41 @@ func (g *grants) find(key uint32) *link.Grant {
 	return g.all[key]
 }
 
+// entered is the grant that a run of writes is inside, if any.
+type entered struct {
+	grant  *link.Grant
+	region []byte
+	bytes  int
+}
+
+// open returns n bytes of the peer's memory to write to, or nil. It leaves and
+// enters again before a revocation has waited for directChunk bytes.
+func (e *entered) open(all *grants, at *driver.Remote, n int) []byte {
+	if e.bytes += n; e.grant == nil || e.grant.Key != at.Key || e.bytes > directChunk {
+		e.leave()
+		g := all.find(at.Key)
+		if g == nil || !g.Write {
+			return nil
+		}
+		if e.region = g.Enter(); e.region == nil {
+			return nil
+		}
+		e.grant, e.bytes = g, n
+	}
+	start, length := at.Addr-e.grant.Addr, min(e.grant.Len, uint64(len(e.region)))
+	if start > length || uint64(n) > length-start {
+		return nil
+	}
+	return e.region[start:][:n]
+}
+
+func (e *entered) leave() {
+	if e.grant != nil {
+		e.grant.Leave()
+		e.grant = nil
+	}
+}
+
 // wantsGrant says whether a request asks for its target, by the MigReq bit,
 // which means nothing else between processes.
 func (q *QP) wantsGrant(t *mlx5.Transfer) bool {

@@ -9,9 +9,10 @@ import (
 	"github.com/verbena-rdma/verbena/internal/soft/keys"
 )
 
-// The express path takes a send of one packet, on a sound RC connection, through
-// in a straight line. It decides nothing: at the first thing out of the ordinary
-// it stops with no state changed, and the requester or the responder does it all.
+// The express path takes a send of one packet or a one-copy write, on a sound RC
+// connection, through in a straight line. It decides nothing: at the first thing
+// out of the ordinary it stops with no state changed, and the requester or the
+// responder does it all.
 
 // sendExpress posts as many of the leading requests as it can, and returns their
 // number. Their packets leave first, as with a ConnectX's BlueFlame; the WQEs,
@@ -52,15 +53,17 @@ func (q *QP) sendExpress(s *sender, requests []driver.Request) (n int) {
 	return n
 }
 
-// isExpress reports whether r is a valid send of one packet, inline or from one span.
+// isExpress reports whether r is a valid send of one packet.
 func (q *QP) isExpress(r *driver.Request, size int) bool {
-	if r.Op != driver.OpSend && r.Op != driver.OpSendImm || r.Fence || len(r.More) != 0 || uint(size) > uint(q.mtu) {
-		return false
-	}
+	return (r.Op == driver.OpSend || r.Op == driver.OpSendImm) && !r.Fence && uint(size) <= uint(q.mtu) && q.hasOnePiece(r)
+}
+
+// hasOnePiece reports whether r's data is inline or in one span, within the QP's limits.
+func (q *QP) hasOnePiece(r *driver.Request) bool {
 	if r.Local.Len == 0 {
-		return size <= q.caps.Inline
+		return len(r.More) == 0 && len(r.Inline) <= q.caps.Inline
 	}
-	return len(r.Inline) == 0 && q.caps.SendSGEs > 0
+	return len(r.More) == 0 && len(r.Inline) == 0 && q.caps.SendSGEs > 0
 }
 
 func expressOctowords(r *driver.Request) int { return 1 + mlx5.InlineOctowords(len(r.Inline)) }
@@ -85,6 +88,46 @@ func (q *QP) recordExpress(s *sender, requests []driver.Request) {
 	q.sendPosted += uint32(len(requests))
 	s.cur, s.fresh, s.afterSend = s.sq.PI, s.sq.PI, true
 	q.watch()
+}
+
+// writeExpress makes as many of the leading requests as are one-copy writes, and
+// returns their number. Each is over before the next begins, so none needs a WQE.
+func (q *QP) writeExpress(s *sender, requests []driver.Request) (n int) {
+	if s.grants.newest == nil || s.tail != s.sq.PI || q.attrs.State != driver.StateRTS || q.dev.errorAfter.Load() != 0 {
+		return 0
+	}
+	// The source stays pinned and the target entered from one write to the next:
+	// each change would wait for the last copy's stores to drain.
+	var (
+		faulted bool
+		source  keys.Cursor
+		target  entered
+	)
+	defer source.Close()
+	defer target.leave()
+	defer mem.Recover(mem.Guard(), &faulted)
+	for ; n < len(requests); n++ {
+		r := &requests[n]
+		if r.Op != driver.OpWrite || !q.hasOnePiece(r) || r.Local.Mem != nil && r.Local.Mem.Closed() {
+			break
+		}
+		src := r.Inline
+		if uint(r.Local.Len-1) < directChunk {
+			src = source.Open(q.dev.keys, sgeOf(&r.Local), keys.LocalRead, q.user.PD)
+		}
+		dst := target.open(&s.grants, &r.Remote, len(src))
+		if len(dst) == 0 {
+			break
+		}
+		s.pusher.Copy(dst, src, true)
+		q.traffic.bytesSent += uint64(len(src))
+		q.traffic.oneCopyBytes += uint64(len(src))
+		q.sendPosted++
+		if s.retired++; !r.Unsignaled {
+			q.report(&mlx5.Completion{WQEOpcode: mlx5.OpWrite, Counter: s.tail, Len: uint32(len(src))}, r.ID, driver.KindWrite)
+		}
+	}
+	return n
 }
 
 // An arrival is what the completion of an express send needs from its packet.

@@ -57,8 +57,13 @@ func (q *QP) post(requests []driver.Request, whole bool) (n int, err error) {
 	polled := receipt(q.sendPolled.Load())
 	s.sq.FreeTo(polled.blocks())
 	room := q.caps.SendDepth - int(q.sendPosted-polled.requests())
-	if op := requests[0].Op; (op == driver.OpSend || op == driver.OpSendImm) && (!whole || len(requests) == 1) {
-		n = q.sendExpress(s, requests[:max(0, min(len(requests), room))])
+	if fitting := requests[:max(0, min(len(requests), room))]; !whole || len(requests) == 1 {
+		switch requests[0].Op {
+		case driver.OpSend, driver.OpSendImm:
+			n = q.sendExpress(s, fitting)
+		case driver.OpWrite:
+			n = q.writeExpress(s, fitting)
+		}
 	}
 	if n < len(requests) {
 		n, err = q.encodeFrom(n, requests, room, whole)
@@ -67,8 +72,9 @@ func (q *QP) post(requests []driver.Request, whole bool) (n int, err error) {
 	if err != nil && s.tail == s.sq.PI {
 		s.holds.Clear()
 	}
-	if _, ok := s.sq.Doorbell(); ok {
-		q.sendPI = s.sq.Submitted()
+	if n > 0 {
+		s.sq.Doorbell()
+		q.sendPI = s.sq.PI
 		q.traffic.requests += uint64(n)
 		q.traffic.doorbells++
 		if q.attrs.State >= driver.StateSQE {

@@ -23,35 +23,54 @@ type receive struct {
 }
 
 // post writes receives from number seq on, as far as there is room.
-func (r *recvQueue) post(receives []driver.Receive, seq uint32, room, depth, sges int) (int, error) {
+func (r *recvQueue) post(receives []driver.Receive, seq uint32, room, depth, sges int) (n int, err error) {
+	for n < len(receives) {
+		if run := r.postRun(receives[n:max(n, min(len(receives), room))], seq+uint32(n), sges); run > 0 {
+			n += run
+			continue
+		}
+		w, at := &receives[n], seq+uint32(n)
+		if _, err := driver.CheckReceive(sges, w); err != nil {
+			return n, err
+		}
+		if n >= room {
+			return n, queueFull("RecvDepth", depth)
+		}
+		if !r.holds.AddSpans(&w.Local, w.More, at) {
+			return n, errRegionClosed
+		}
+		if rest := putSpans(r.ring.From(at * r.stride)[:r.stride], &w.Local, w.More); len(rest) > 0 {
+			mlx5.SGE{Key: mlx5.EndOfList}.Put(rest)
+		}
+		*r.id(at) = w.ID
+		n++
+	}
+	return n, nil
+}
+
+// postRun writes the leading receives that are one span each of one region, as
+// nearly all are, and returns their number.
+func (r *recvQueue) postRun(receives []driver.Receive, seq uint32, sges int) int {
+	if len(receives) == 0 || sges == 0 {
+		return 0
+	}
+	region, next := receives[0].Local.Mem, seq
 	for i := range receives {
 		w := &receives[i]
-		// Nearly every receive is one span, which needs less care.
-		single := len(w.More) == 0 && uint(w.Local.Len-1) < driver.MaxMessage && sges > 0
-		if !single {
-			if _, err := driver.CheckReceive(sges, w); err != nil {
-				return i, err
-			}
+		if len(w.More) != 0 || w.Local.Mem != region || uint(w.Local.Len-1) >= driver.MaxMessage {
+			break
 		}
-		if i >= room {
-			return i, queueFull("RecvDepth", depth)
+		sgeOf(&w.Local).Put(r.entry(next, 0))
+		if r.stride > mlx5.Octoword {
+			mlx5.SGE{Key: mlx5.EndOfList}.Put(r.entry(next, mlx5.Octoword))
 		}
-		if !r.holds.Add(w.Local.Mem, seq) || !single && !r.holds.AddSpans(&w.Local, w.More, seq) {
-			return i, errRegionClosed
-		}
-		used := uint32(mlx5.Octoword)
-		if single {
-			sgeOf(&w.Local).Put(r.entry(seq, 0))
-		} else {
-			used = r.stride - uint32(len(putSpans(r.ring.From(seq * r.stride)[:r.stride], &w.Local, w.More)))
-		}
-		if used < r.stride {
-			mlx5.SGE{Key: mlx5.EndOfList}.Put(r.entry(seq, used))
-		}
-		*r.id(seq) = w.ID
-		seq++
+		*r.id(next) = w.ID
+		next++
 	}
-	return len(receives), nil
+	if next == seq || !r.holds.Add(region, next-1) {
+		return 0
+	}
+	return int(next - seq)
 }
 
 // entry returns the data segment at an offset in a WQE.

@@ -288,18 +288,22 @@ func (q *QP) complete(syndrome mlx5.Syndrome, length uint32) {
 		s.holds.Retire(s.retired)
 	}
 	if syndrome != 0 || w.Flags().Signaled() {
-		c := mlx5.Completion{
-			Syndrome: syndrome, WQEOpcode: w.Opcode(), Counter: counter, Len: length, QPN: q.num, UserIndex: q.life.Load(),
-			Private: [2]uint64{slot.ID, uint64(newReceipt(driver.Kind(slot.Tag), s.tail, s.retired))},
-		}
-		if syndrome != 0 {
-			c.Opcode = mlx5.CQESendError
-		}
-		if !q.sendCQ.push(c) {
-			q.overran = true
-		}
+		q.report(&mlx5.Completion{Syndrome: syndrome, WQEOpcode: w.Opcode(), Counter: counter, Len: length}, slot.ID, driver.Kind(slot.Tag))
 	}
 	if q.attrs.Draining && syndrome == 0 {
 		q.checkDrained()
+	}
+}
+
+// report puts the completion of the request that has just retired on the send CQ.
+func (q *QP) report(c *mlx5.Completion, id uint64, kind driver.Kind) {
+	s := q.sender
+	c.QPN, c.UserIndex = q.num, q.life.Load()
+	c.Private = [2]uint64{id, uint64(newReceipt(kind, s.tail, s.retired))}
+	if c.Syndrome != 0 {
+		c.Opcode = mlx5.CQESendError
+	}
+	if !q.sendCQ.push(*c) {
+		q.overran = true
 	}
 }
