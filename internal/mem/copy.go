@@ -27,6 +27,10 @@ func Copy(dst, src []byte) int {
 // CopyInOrder is Copy for slices of one length, with the last eight bytes stored
 // last, since programs wait for a write by watching its end.
 func CopyInOrder(dst, src []byte) {
+	if !Race && len(src) == 8 && len(dst) == 8 {
+		*(*[8]byte)(dst) = [8]byte(src) // a flag or a counter: one store, and no call
+		return
+	}
 	if n := leadingPart(dst, src); n > 0 {
 		Copy(dst[:n], src[:n])
 		StoreFence()

@@ -63,12 +63,14 @@ type Completion struct {
 }
 
 // Put writes all of the entry but the owner bit, which Publish adds.
-func (e *CQE) Put(c *Completion) {
+func (e *CQE) Put(c *Completion) { e.put(c, 0) }
+
+func (e *CQE) put(c *Completion, owner byte) {
 	source := uint32(c.ServiceLevel&0xf)<<24 | c.SourceQPN
 	if c.GRH {
 		source |= 1 << 28
 	}
-	stamp, last := c.Timestamp, uint64(c.Opcode)<<4
+	stamp, last := c.Timestamp, uint64(c.Opcode)<<4|uint64(owner)
 	if c.Syndrome != 0 {
 		stamp = uint64(c.Syndrome)
 	}
@@ -129,6 +131,9 @@ func (r CQRing) Publish(n uint32) {
 	e := r.At(n)
 	e[63] = e[63]&^1 | r.owner(n)
 }
+
+// Push is Put and Publish of completion number n, with the owner bit in the last store.
+func (r CQRing) Push(n uint32, c *Completion) { r.At(n).put(c, r.owner(n)) }
 
 // Ready reports whether completion number n has been published.
 func (r CQRing) Ready(n uint32) bool {

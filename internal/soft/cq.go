@@ -93,8 +93,7 @@ func (c *CQ) add(w *mlx5.Completion) bool {
 	if (c.err != nil || c.full()) && !c.makeRoom() {
 		return false
 	}
-	c.ring.At(c.tail).Put(w)
-	c.ring.Publish(c.tail)
+	c.ring.Push(c.tail, w)
 	if c.tail++; c.armed != unarmed {
 		c.announce(w.Solicited || w.Syndrome != 0)
 	}

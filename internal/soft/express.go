@@ -132,9 +132,10 @@ func (q *QP) writeExpress(s *sender, requests []driver.Request) (n int) {
 
 // An arrival is what the completion of an express send needs from its packet.
 type arrival struct {
-	id                uint64
-	len, imm          uint32
-	hasImm, solicited bool
+	id        uint64
+	len, imm  uint32
+	opcode    mlx5.CQEOpcode
+	solicited bool
 }
 
 // receiveExpress takes as many of the leading packets as are whole sends into
@@ -177,12 +178,12 @@ func (q *QP) storeExpress(r *responder, packets [][]byte) (n int, asked bool) {
 	defer memory.Close()
 	defer mem.Recover(mem.Guard(), &faulted)
 	rq := q.receives
+	seq, psn, several := rq.taken, q.recvPSN, rq.stride > mlx5.Octoword
 	for _, pkt := range packets {
-		seq := rq.taken + uint32(n)
 		payload, err := h.Parse(pkt)
 		if err != nil || h.Opcode != roce.SendOnly && h.Opcode != roce.SendOnlyImm ||
-			h.DestQP != q.num || h.PSN != q.recvPSN.Add(uint32(n)) || len(payload) > int(q.mtu) ||
-			rq.stride > mlx5.Octoword && !mlx5.EndsList(rq.entry(seq, mlx5.Octoword)) {
+			h.DestQP != q.num || h.PSN != psn || len(payload) > int(q.mtu) ||
+			several && !mlx5.EndsList(rq.entry(seq, mlx5.Octoword)) {
 			break
 		}
 		buffer := memory.Open(q.dev.keys, mlx5.ParseSGE(rq.entry(seq, 0)), keys.LocalWrite, q.user.PD)
@@ -190,9 +191,12 @@ func (q *QP) storeExpress(r *responder, packets [][]byte) (n int, asked bool) {
 			break
 		}
 		mem.CopyInOrder(buffer[:len(payload)], payload)
-		r.arrivals[n] = arrival{*rq.id(seq), uint32(len(payload)), h.Imm, h.Opcode == roce.SendOnlyImm, h.Solicited}
-		q.traffic.bytesReceived += uint64(len(payload))
-		n, asked = n+1, asked || h.AckReq
+		a := &r.arrivals[n]
+		a.id, a.len, a.imm, a.opcode, a.solicited = *rq.id(seq), uint32(len(payload)), 0, mlx5.CQERecvSend, h.Solicited
+		if h.Opcode == roce.SendOnlyImm {
+			a.imm, a.opcode = h.Imm, mlx5.CQERecvSendImm
+		}
+		n, seq, psn, asked = n+1, seq+1, psn.Add(1), asked || h.AckReq
 	}
 	return n, asked
 }
@@ -203,10 +207,8 @@ func (q *QP) showExpress(arrivals []arrival, seq uint32) {
 	cq.mu.Lock()
 	for i := range arrivals {
 		a := &arrivals[i]
-		c.Opcode, c.Len, c.Imm, c.Solicited, c.Counter = mlx5.CQERecvSend, a.len, 0, a.solicited, uint16(seq)
-		if a.hasImm {
-			c.Opcode, c.Imm = mlx5.CQERecvSendImm, a.imm
-		}
+		c.Opcode, c.Len, c.Imm, c.Solicited, c.Counter = a.opcode, a.len, a.imm, a.solicited, uint16(seq)
+		q.traffic.bytesReceived += uint64(a.len)
 		seq++
 		c.Private[0], c.Private[1] = a.id, uint64(newReceipt(driver.KindReceive, 0, seq))
 		if !cq.add(&c) {

@@ -6,10 +6,12 @@ import (
 )
 
 // A Cursor is a short way through the gate for the commonest key: that of a
-// region in one piece. It stays on the region while the key stays the same. Its
-// zero value is ready, and it must be closed.
+// region in one piece. It stays on the region while the key stays the same, and
+// serves one right and one PD. Its zero value is ready, and it must be closed.
 type Cursor struct {
 	region *region // pinned
+	memory []byte
+	addr   uint64
 	key    uint32
 }
 
@@ -17,20 +19,21 @@ type Cursor struct {
 // the next call. For any other key and for any fault it returns nil; Table.Open
 // then says which. The caller guards against memory faults.
 func (c *Cursor) Open(t *Table, e mlx5.SGE, need Right, pd uint32) []byte {
-	if c.region == nil || c.key != e.Key {
+	if c.key != e.Key || c.region == nil {
 		c.Close()
 		r := t.regions.get(e.Key)
-		if r == nil || len(r.buffers) != 1 || !r.pin() {
+		if r == nil || len(r.buffers) != 1 || r.check(e.Addr, uint64(e.Len), mlx5.Rights(need), pd) != nil || !r.pin() {
 			return nil
 		}
-		c.region, c.key = r, e.Key
+		c.region, c.key, c.memory, c.addr = r, e.Key, r.buffers[0], r.addr
+		if r.floor != 0 {
+			c.memory, c.addr = c.memory[r.floor:], c.addr+r.floor
+		}
 	}
-	r := c.region
-	if r.check(e.Addr, uint64(e.Len), mlx5.Rights(need), pd) != nil {
-		return nil
+	if off := e.Addr - c.addr; within(off, uint64(e.Len), uint64(len(c.memory))) {
+		return c.memory[off : off+uint64(e.Len)]
 	}
-	off := e.Addr - r.addr
-	return r.buffers[0][off : off+uint64(e.Len)]
+	return nil
 }
 
 // Close leaves the region.
