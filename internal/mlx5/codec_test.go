@@ -271,6 +271,18 @@ func FuzzCQE(f *testing.F) {
 		again.Put(&first)
 		again.Parse(&second)
 		same(t, second, first)
+		// An entry repeats another only if all their other fields agree.
+		other := again
+		other[24+int(e[0])%40] ^= 1 << (e[1] % 8)
+		other.Parse(&second)
+		second.Len, second.Counter = first.Len, first.Counter
+		if other.Repeats(&again) {
+			same(t, second, first)
+		}
+		second = first
+		second.Len, second.Counter, second.Private = ^first.Len, ^first.Counter, [2]uint64{1, 2}
+		other.Put(&second)
+		same(t, other.Repeats(&again), true)
 		again.PutSigError(new(e.SigError()))
 		same(t, again.SigError(), e.SigError())
 	})

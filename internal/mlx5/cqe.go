@@ -1,6 +1,9 @@
 package mlx5
 
-import "unsafe"
+import (
+	"encoding/binary"
+	"unsafe"
+)
 
 // A CQEOpcode says what a CQE reports.
 type CQEOpcode uint8
@@ -102,6 +105,21 @@ func (e *CQE) Parse(c *Completion) {
 		c.Syndrome, c.Timestamp = Syndrome(e[55]), 0
 	}
 }
+
+// Repeats reports whether the entry differs from an earlier one only in its
+// private words, its length and its counter, as most in a stream of messages do.
+func (e *CQE) Repeats(earlier *CQE) bool {
+	const counterAndOwner = 0xffff<<32 | 1<<56
+	le := binary.LittleEndian
+	return [16]byte(e[24:]) == [16]byte(earlier[24:]) && le.Uint64(e[48:]) == le.Uint64(earlier[48:]) &&
+		(le.Uint64(e[56:])^le.Uint64(earlier[56:]))&^counterAndOwner == 0
+}
+
+// Private returns one of the private words.
+func (e *CQE) Private(i int) uint64 { return be.Uint64(e[8*i:]) }
+
+// Len returns the byte count.
+func (e *CQE) Len() uint32 { return be.Uint32(e[44:]) }
 
 // Opcode returns what the entry reports.
 func (e *CQE) Opcode() CQEOpcode { return CQEOpcode(e[63] >> 4) }

@@ -168,10 +168,18 @@ func (c *CQ) take(out []driver.Completion) (n int) {
 	var (
 		w    mlx5.Completion
 		q    *QP
-		owed receipt // q's newest, which it has yet to be given
+		owed receipt   // q's newest, which it has yet to be given
+		last *mlx5.CQE // the one behind out[n-1], if q is set
 	)
 	for ; n < len(out) && c.head != c.tail; c.head++ {
 		e := c.ring.At(c.head)
+		if r := receipt(e.Private(1)); q != nil && r.kind() == owed.kind() && e.Repeats(last) {
+			o := &out[n]
+			*o = out[n-1]
+			o.ID, o.Len, owed = e.Private(0), int(e.Len()), r
+			n++
+			continue
+		}
 		if e.Opcode() == mlx5.CQESigError {
 			c.dev.reportSigError(e.SigError())
 			continue
@@ -184,7 +192,7 @@ func (c *CQ) take(out []driver.Completion) (n int) {
 				continue
 			}
 		}
-		owed = r
+		owed, last = r, e
 		o := &out[n]
 		n++
 		o.ID, o.Status, o.Kind = w.Private[0], statuses[w.Syndrome], r.kind()

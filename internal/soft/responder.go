@@ -42,7 +42,7 @@ type responder struct {
 	notifiedAt time.Duration
 
 	use      usage
-	arrivals [32]arrival
+	arrivals [64]arrival
 }
 
 // A debt is the acknowledgement that a responder has yet to send. Each covers those below it.

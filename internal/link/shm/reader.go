@@ -11,7 +11,7 @@ import (
 // One read takes at most so many records, and stops after so many bytes. The
 // writer gets its room back after each, so that the two copies overlap.
 const (
-	batchRecords = 32
+	batchRecords = 64
 	batchBytes   = 64 << 10
 )
 
