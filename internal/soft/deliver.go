@@ -23,6 +23,7 @@ func (hd *handler) Deliver(from *link.Source, packets [][]byte) {
 		h   roce.Header
 		run delivery
 	)
+	d.progress.noteLink(from.Kind)
 	for len(packets) > 0 {
 		pkt := packets[0]
 		if len(pkt) >= roce.BTHLen && (roce.Opcode(pkt[0]) == roce.SendOnly || roce.Opcode(pkt[0]) == roce.SendOnlyImm) {

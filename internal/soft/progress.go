@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/link"
 	"github.com/verbena-rdma/verbena/internal/mem"
 )
 
@@ -16,7 +17,9 @@ type progress struct {
 	polls atomic.Int32
 	// oneSided is set when a peer's write, read or atomic has been served.
 	oneSided atomic.Bool
-	napping  atomic.Bool
+	// networked says that the newest packets came from a socket, which makes each poll a system call.
+	networked atomic.Bool
+	napping   atomic.Bool
 	// sleepUntil is the goroutine's deadline while it sleeps, and otherwise zero.
 	sleepUntil atomic.Int64
 	stop       atomic.Bool
@@ -44,6 +47,20 @@ func (p *progress) servedOneSided() {
 	if !p.oneSided.Load() {
 		p.oneSided.Store(true)
 	}
+}
+
+func (p *progress) noteLink(k link.Kind) {
+	if is := k == link.UDP; is != p.networked.Load() {
+		p.networked.Store(is)
+	}
+}
+
+// pollWeight is how many polls of shared memory one poll now counts for.
+func (p *progress) pollWeight() uint32 {
+	if p.networked.Load() {
+		return 8
+	}
+	return 1
 }
 
 //go:norace
@@ -91,7 +108,7 @@ func (d *Device) pause(emptyPolls uint32) {
 	if emptyPolls == 0 || d.progress.done == nil {
 		return
 	}
-	if oneCore || emptyPolls%256 == 0 {
+	if oneCore || emptyPolls%16 == 0 && emptyPolls*d.progress.pollWeight()%128 == 0 {
 		mem.Yield()
 	}
 	if emptyPolls%4096 == 0 || oneCore && emptyPolls%16 == 0 {
@@ -150,7 +167,8 @@ func (d *Device) background() {
 // has taken over.
 func (d *Device) linger() bool {
 	p := &d.progress
-	for idle := uint32(0); idle < lingerPolls && !p.stop.Load(); idle++ {
+	weight := p.pollWeight()
+	for idle := uint32(0); idle < lingerPolls && !p.stop.Load(); idle += weight {
 		if p.polls.Load() >= enoughPolls {
 			return true
 		}
