@@ -205,7 +205,9 @@ func TestDialOutcomes(t *testing.T) {
 			t.Errorf("request from %v", r.RemoteAddr())
 		}
 		ok(t, r.Reject(nil))
-		<-dialed
+		if err := <-dialed; !errors.Is(err, verbena.ErrRejected) {
+			t.Errorf("a rejected dial: %v", err)
+		}
 
 		// An Accept that fails does not leave the dialer waiting.
 		dialed = background(func() error { return errOf(a.Dial(ctx, "10.0.0.2:7471", nil)) })

@@ -14,7 +14,7 @@ const maxInFlight = 1 << 23
 const (
 	firstWindow = 16 << 10
 	safeWindow  = 96 << 10 // reached quickly; beyond it the window creeps
-	maxWindow   = 512 << 10
+	maxWindow   = 1 << 20
 	minPackets  = 4
 )
 
