@@ -11,7 +11,7 @@ import (
 )
 
 // burstBytes is how much a QP sends before it lets others have the path.
-const burstBytes = 256 << 10
+const burstBytes = 1 << 20
 
 // A burst is one QP's turn on a path. It locks the path at its first packet.
 type burst struct {

@@ -14,7 +14,7 @@ const (
 	// A batch is one system call. It is kept small enough to stay in the cache
 	// between being filled and being sent.
 	maxGroups  = 64
-	batchBytes = 3 << 16
+	batchBytes = 5 << 16
 )
 
 // A group is datagrams that leave in one send: all of one size, but for a
