@@ -237,17 +237,6 @@ func TestCallerRunsTheQueues(t *testing.T) {
 	})
 }
 
-func TestDisconnectFlushesTheCallersQueues(t *testing.T) {
-	simulate(t, func(t *testing.T, a, b host) {
-		cq := must(a.dev.NewCQ(verbena.CQConfig{}))
-		client, server := dial(t, a, b, &verbena.ConnConfig{QP: verbena.QPConfig{SendCQ: cq}}, nil)
-		ok(t, errors.Join(postRecv(client.QP(), verbena.Span{}), client.QP().Conn().Disconnect()))
-		refused(t, next(t, cq).Err(), verbena.StatusFlushed)
-		refused(t, client.Err(), verbena.ErrClosed)
-		refused(t, errOf(server.Receive(t.Context(), nil)), verbena.ErrDisconnected)
-	})
-}
-
 // The handshake's last message is lost for good, so only the dialer's first one can end Accept.
 func TestServerMayAnswerBeforeAcceptReturns(t *testing.T) {
 	lossy := sim.Config{Filter: func(p *sim.Packet) bool {
@@ -372,17 +361,3 @@ func BenchmarkConnWrite(b *testing.B) {
 }
 
 // The acknowledgement that a receiver owes must leave before its goodbye.
-func TestSendSucceedsIfTheReceiverClosesAtOnce(t *testing.T) {
-	for _, link := range []verbena.Link{verbena.LinkSHM, verbena.LinkUDP} {
-		p := verbenatest.NewPair(t, &verbenatest.Options{Link: link, FullSpeed: true})
-		a, b := host{p.Client.PD, p.Client.Device, p.Client.Addr}, host{p.Server.PD, p.Server.Device, p.Server.Addr}
-		cfg := &verbena.ConnConfig{MaxMessage: 1}
-		for range 100 {
-			client, server := dial(t, a, b, cfg, cfg)
-			received := background(func() error { return errors.Join(errOf(server.Receive(t.Context(), nil)), server.Close()) })
-			if err := errors.Join(client.Send(t.Context(), nil), <-received, client.Close()); err != nil {
-				t.Fatalf("%s: %v", link, err)
-			}
-		}
-	}
-}

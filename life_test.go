@@ -148,19 +148,6 @@ func TestClosedRegionOutlivesItsRequests(t *testing.T) {
 	})
 }
 
-func TestClosingABusyRegionEndsRemoteAccessAtOnce(t *testing.T) {
-	simulate(t, func(t *testing.T, a, b host) {
-		client, server := dial(t, a, b, nil, &verbena.ConnConfig{QP: verbena.QPConfig{SendCQ: must(b.dev.NewCQ(verbena.CQConfig{}))}})
-		buf := make([]byte, 8)
-		target := must(b.Register(buf, remoteAll))
-		ok(t, errors.Join(postRecv(server.QP(), target.Span()), target.Close()))
-		refused(t, errOf(client.FetchAdd(t.Context(), target.Remote(), 1)), verbena.StatusRemoteAccess)
-		if buf[0]|buf[7] != 0 {
-			t.Errorf("the memory changed: %v", buf)
-		}
-	})
-}
-
 func TestRegionClosesOnlyTheWindowsStillOverIt(t *testing.T) {
 	simulate(t, func(t *testing.T, a, b host) {
 		ctx := t.Context()

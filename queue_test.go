@@ -163,24 +163,6 @@ func TestResolveAndReply(t *testing.T) {
 	})
 }
 
-func TestPoolIsVisible(t *testing.T) {
-	simulate(t, func(t *testing.T, a, b host) {
-		qa, _ := a.newQP(verbena.QPConfig{Pooled: true})
-		qb, _ := b.newQP(verbena.QPConfig{})
-		connect(t, qa, qb)
-		ok(t, postRecv(qa, verbena.Span{}))
-		total, active := 0, 0
-		for page := range a.dev.PoolPages() {
-			if total += 4096; page.State == verbena.PageActive && page.QPN == qa.Num() && page.Receive {
-				active += 4096
-			}
-		}
-		if s := a.dev.PoolStats(); active == 0 || s.Active != active || s.Total != total || s.Attaches != 1 {
-			t.Errorf("%d of %d bytes are active, but the pool says %+v", active, total, s)
-		}
-	})
-}
-
 // selfLoop returns one exchange of a small message within a device.
 func selfLoop(t testing.TB) func() {
 	h := loopbackHost(t)

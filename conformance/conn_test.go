@@ -236,3 +236,32 @@ func TestDialCanBeCancelled(t *testing.T) {
 		r.is(failed(l.Next(ctx)), context.Canceled)
 	})
 }
+
+func TestDisconnectFlushesTheCallersQueues(t *testing.T) {
+	each(t, func(r *rig) {
+		r.lossless()
+		cq := must(r.a.dev.NewCQ(v.CQConfig{}))
+		client, server := r.connect(must(r.b.pd.Listen(r.b.anyPort())), &v.ConnConfig{QP: v.QPConfig{SendCQ: cq}}, nil)
+		must(client.QP().PostRecv([]v.Receive{{Local: r.a.heap(8, v.LocalWrite).Span()}}))
+		check(client.QP().Conn().Disconnect())
+		r.is(r.next(cq).Err(), v.StatusFlushed)
+		r.is(client.Err(), v.ErrClosed)
+		r.is(failed(server.Receive(r.ctx, nil)), v.ErrDisconnected)
+	})
+}
+
+func TestSendSucceedsIfTheReceiverClosesAtOnce(t *testing.T) {
+	each(t, func(r *rig) {
+		r.lossless()
+		r.need(r.Software, "a promise that the acknowledgement leaves before the receive completes")
+		l, cfg := must(r.b.pd.Listen(r.b.anyPort())), &v.ConnConfig{MaxMessage: 1}
+		for range 100 {
+			client, server := r.connect(l, cfg, cfg)
+			r.together(
+				func() error { return errors.Join(failed(server.Receive(r.ctx, nil)), server.Close()) },
+				func() error { return client.Send(r.ctx, nil) },
+			)
+			check(client.Close())
+		}
+	})
+}

@@ -226,3 +226,20 @@ func TestFullPoolCanBeRetried(t *testing.T) {
 		r.works(refused[0], refused[1])
 	}, func(o *v.Options) { o.Pool = v.PoolConfig{Unit: 64 << 10, Max: 64 << 10, Age: time.Millisecond} })
 }
+
+func TestPoolIsVisible(t *testing.T) {
+	each(t, func(r *rig) {
+		r.need(r.Features.PooledQueues, "pooled queue memory")
+		a, _ := r.wire(r.a.newEnd(v.QPConfig{Pooled: true}), r.b.newEnd(v.QPConfig{}), wiring{})
+		a.postRecv(1, v.Span{})
+		total, active := 0, 0
+		for page := range r.a.dev.PoolPages() {
+			if total += 4096; page.State == v.PageActive && page.QPN == a.qp.Num() && page.Receive {
+				active += 4096
+			}
+		}
+		if s := r.a.dev.PoolStats(); active == 0 || s.Active != active || s.Total != total || s.Attaches != 1 {
+			r.Errorf("%d of %d bytes are active, but the pool says %+v", active, total, s)
+		}
+	})
+}

@@ -259,3 +259,17 @@ func TestRevocation(t *testing.T) {
 		}
 	})
 }
+
+func TestClosingABusyRegionEndsRemoteAccessAtOnce(t *testing.T) {
+	each(t, func(r *rig) {
+		r.lossless()
+		a, b := r.rc()
+		here, there := r.a.heap(64, v.LocalWrite), r.b.heap(64, everything)
+		copy(here.Bytes(), r.pattern(64))
+		req := oneSided(v.OpWrite, here, there, 64)
+		defer r.unchanged(there)()
+		b.postRecv(1, there.Span())
+		check(there.Close())
+		a.do(req, v.StatusRemoteAccess)
+	})
+}
