@@ -39,7 +39,7 @@ func TestConformanceOnRXE(t *testing.T) {
 	slices.Sort(skipped)
 	want := []string{
 		"ControlledQKeyMeansTheQPsOwn", "CountLimits", "DialMeetsSilence", "Drain", "FullPoolCanBeRetried", "MulticastLimits",
-		"PortEvents", "Timestamps", "WindowOpensItsRange",
+		"PoolIsVisible", "PortEvents", "SendSucceedsIfTheReceiverClosesAtOnce", "Timestamps", "WindowOpensItsRange",
 	}
 	if skipped = slices.Compact(skipped); !slices.Equal(skipped, want) {
 		t.Errorf("skipped in whole or part: %v, want %v", skipped, want)
